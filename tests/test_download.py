@@ -1,0 +1,117 @@
+"""`dscd data get` against a real server on loopback."""
+
+import argparse
+import json
+import threading
+from dataclasses import replace
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+
+from dscd.app import data, evaluate
+from dscd.core.errors import DscdError
+from dscd.reading.download import DATA_SETS, blob_id
+
+CONTENT = json.dumps({"pos": {}, "neg": {"1": {"text": "The shop is open."}}}).encode()
+PUBLISHED = DATA_SETS["contradoc"]
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.requests.append(self.path)
+        fault = self.server.fault
+        if fault == "hang up":
+            return
+        body = b"<html>Sign in</html>" if fault == "another file" else CONTENT
+        self.send_response(fault if isinstance(fault, int) else 200)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body[:10] if fault == "cut off" else body)
+
+    def log_message(self, *args):
+        pass
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    "A server whose small file the registry takes for ContraDoc."
+    monkeypatch.setenv("DSCD_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setitem(DATA_SETS, "contradoc", replace(PUBLISHED, files={"ContraDoc.json": blob_id(CONTENT)}))
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.requests, server.fault = [], None
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def get(server, *options):
+    parser = argparse.ArgumentParser()
+    data.add_arguments(parser)
+    url = f"http://127.0.0.1:{server.server_port}/"
+    return data.run(parser.parse_args(["get", "contradoc", "--base-url", url, *map(str, options)]))
+
+
+def files_in(folder):
+    return [path for path in folder.rglob("*") if path.is_file()]
+
+
+def test_it_downloads_once_and_evaluate_finds_the_file_by_name(server, tmp_path, capsys):
+    with pytest.raises(DscdError, match="run dscd data get contradoc"):
+        evaluate.data_file("contradoc")
+    assert get(server) == get(server) == 0
+    [path] = files_in(tmp_path / "cache")
+    assert path.read_bytes() == CONTENT
+    assert capsys.readouterr().out == f"{path}\n" * 2
+    assert server.requests == [f"/ddhruvkr/CONTRADOC/{PUBLISHED.commit}/ContraDoc.json"]
+    assert evaluate.data_file("contradoc") == path
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (404, "HTTP Error 404"),
+        (500, "HTTP Error 500"),
+        ("hang up", "cannot download"),
+        ("cut off", "did not give the published file"),
+        ("another file", "did not give the published file"),
+    ],
+)
+def test_a_failed_download_is_one_line_and_leaves_nothing(server, tmp_path, fault, message):
+    server.fault = fault
+    with pytest.raises(DscdError, match=message) as caught:
+        get(server)
+    assert "\n" not in str(caught.value)
+    assert files_in(tmp_path) == []
+
+
+def test_the_real_entry_refuses_any_other_content(server, monkeypatch):
+    monkeypatch.setitem(DATA_SETS, "contradoc", PUBLISHED)
+    with pytest.raises(DscdError, match=f"not {PUBLISHED.files['ContraDoc.json']}"):
+        get(server)
+
+
+def test_a_damaged_copy_in_the_cache_is_refused_and_then_replaced(server, tmp_path):
+    get(server)
+    [path] = files_in(tmp_path)
+    path.write_bytes(CONTENT[:-1])
+    with pytest.raises(DscdError, match="has changed"):
+        evaluate.data_file("contradoc")
+    get(server)
+    assert path.read_bytes() == CONTENT
+
+
+def test_a_named_folder_gets_the_file_and_keeps_the_users_edits(server, tmp_path):
+    path = tmp_path / "my data" / "ContraDoc.json"
+    get(server, "--output", path.parent)
+    assert files_in(tmp_path) == [path]
+    path.write_text("my edits")
+    with pytest.raises(DscdError, match="is not the published file"):
+        get(server, "--output", path.parent)
+    assert path.read_text() == "my edits"
+
+
+def test_a_folder_that_cannot_be_made_is_an_error(server, tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(DscdError, match="cannot write"):
+        get(server, "--output", tmp_path / "file")
