@@ -24,11 +24,12 @@ _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 
 def decode(data: bytes, name: str | Path) -> str:
     "The text of a file, with its own line ends and without a byte-order mark."
-    match = from_bytes(data, cp_isolation=_ENCODINGS, threshold=100, preemptive_behaviour=False).best()
+    matches = from_bytes(data, cp_isolation=_ENCODINGS, threshold=100, preemptive_behaviour=False)
+    match = min(matches, key=lambda match: _ENCODINGS.index(match.encoding), default=None)
     text = str(match)
     if match is None or "\0" in text or len(re.findall(r"[\x01-\x08\x0e-\x19]", text)) > len(text) / 50:
         raise DscdError(
-            f"{name}: not a text file (binary, or not UTF-8, Windows-1252 or UTF-16 with a byte-order mark)"
+            f"{name}: not a text file (it holds NUL or other binary bytes); if it is text, save it as UTF-8"
         )
     return text
 

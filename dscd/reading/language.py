@@ -11,7 +11,7 @@ from collections import Counter
 
 # %% ../../nbs/reading/language.ipynb #ac0bb803
 _OWN_WORDS = {  # the words, and the share of a text that they must make up
-    "en": ("the and that with this are were not have you it be from which they its she shall must", 0.08),
+    "en": ("the is and that with this are were not have you it be from which they its she shall must", 0.08),
     "es": ("los las y sus muy hay fue más también cuando donde hasta según puede tiene años ya sin", 0.04),
 }
 
@@ -20,7 +20,7 @@ def _by_words(words: list[str]) -> str | None:
     counts = Counter(words)
     for language, (own, share) in _OWN_WORDS.items():
         found = [counts[word] for word in own.split() if word in counts]
-        if (len(found) >= 3 or "the" in counts and language == "en") and sum(found) >= share * len(words):
+        if len(found) >= 2 and sum(found) >= share * len(words):
             return language
     return None
 

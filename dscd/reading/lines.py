@@ -30,16 +30,20 @@ def _stops(line: str) -> bool:
     return bool(_STOP.search(_words(line)[-40:]))
 
 
+def _is_unfinished(line: str) -> bool:
+    return bool(_UNFINISHED.search(_words(line)[-10:]))
+
+
 def _runs_on(above: str, below: str) -> bool:
     small = _words(below).lstrip("\"'“‘(")[:1].islower()
-    return bool(_UNFINISHED.search(_words(above)[-10:])) or (small and not _stops(above))
+    return _is_unfinished(above) or (small and (not _stops(above) or _words(above).endswith((";", ":"))))
 
 # %% ../../nbs/reading/lines.ipynb #ff73ac60
 _MARKER = re.compile(rf"\s*(?:{BULLET}|{NUMBER})")
 
 
 def _width(runs: Sequence[list[str]]) -> float | None:
-    pairs = (pair for lines in runs for pair in pairwise(lines))
+    pairs = (pair for lines in runs for pair in pairwise(lines) if len(pair[0].rstrip()) <= 160)
     wrapped = [len(above.rstrip()) for above, below in pairs if _runs_on(above, below) and not _MARKER.match(below)]
     return median(wrapped) if wrapped else None
 
@@ -53,7 +57,7 @@ def _is_break(above: str, below: str, full: bool, in_item: bool, paragraph: bool
     if below.lstrip().startswith("|"):  # a drawn table
         return True
     if _MARKER.match(below):
-        sibling = in_item and not _UNFINISHED.search(_words(above)[-10:])
+        sibling = in_item and not _is_unfinished(above)
         return not full or sibling or _stops(re.sub(r"(?<=;) (?:and|or|y|o)$", "", _words(above)))
     if _runs_on(above, below):
         return False

@@ -38,7 +38,7 @@ def _parser() -> MarkdownIt:
 
 # %% ../../nbs/reading/markdown.ipynb #645ea128
 _UNREAD = {"pre", "script", "style", "s", "del", "strike"}
-_NOISE = re.compile(r"\[\^[\w-]+\]:?|\[(?:[ xX](?=\] )|![A-Z]+)\]|\\(?= *\n)|\{#[\w-]+\}")
+_NOISE = re.compile(r"\[\^[\w-]+\]|\[(?:[ xX](?=\] )|![A-Z]+)\]|\\(?= *\n)|\{#[\w-]+\}")
 
 
 def _tag(token: Token) -> str:
@@ -155,9 +155,9 @@ def _blocks(source: str, offset: int) -> Iterator[Block]:
 
 def markdown_blocks(source: str) -> list[Block]:
     "The paragraphs, headings, list items and table rows of normalised Markdown."
-    skipped = re.match(
-        r"\s*\+\+\+ *\n(?:.*\n)*?\+\+\+ *(?:\n|\Z)|\s*(?=--- *\n[\w-]+:)", source
-    )  # TOML; space before YAML
+    source = re.sub(r"(?m)^\[\^[\w-]+\]:", lambda match: GAP * len(match[0]), source)  # a footnote is not a link target
+    # Skip TOML front matter, and blank lines before the YAML kind.
+    skipped = re.match(r"\s*\+\+\+ *\n(?:.*\n)*?\+\+\+ *(?:\n|\Z)|\s*(?=--- *\n[\w-]+:)", source)
     offset = skipped.end() if skipped else 0
     blocks = [block for block in _blocks(source[offset:], offset) if block.text.replace(GAP, "").strip()]
     return list(unwrap(blocks, paragraphs=True))

@@ -37,13 +37,13 @@ def _compose(match: re.Match[str]) -> str:
 def normalise(text: str) -> str:
     "The same text at the same offsets, with one kind of line end and no control characters."
     text = text.replace("\r\n", " \n").replace("\r", "\n")
-    text = re.sub(r"\A\ufeff|[\x00-\x08\x0b-\x1f\x7f-\x9f]", " ", text)
-    text = re.sub(r"[\xad\u200b\u200e\u200f\ufeff]", GAP, text)
+    text = re.sub(r"(?!\A)\ufeff|[\xad\u200b\u200e\u200f]|\x1b\[[\d;]*m", lambda match: GAP * len(match[0]), text)
+    text = re.sub(r"[\ufeff\x00-\x08\x0b-\x1f\x7f-\x9f]|(?<=\S)\xa0", " ", text)
     text = re.sub(r"[\ud800-\udfff]", "\ufffd", text)
     return re.sub(r"\w[\u0300-\u036f]+", _compose, text)
 
 # %% ../../nbs/reading/sentences.ipynb #c3b924e8
-_WRAPPED_HYPHEN = re.compile(r"(?<=\w-)[^\S\n]*\n\s*+(?=\w)(?!(?:and|or|y|o)\s)")
+_WRAPPED_HYPHEN = re.compile(r"(?<=\w-)[^\S\n]*\n\s*+(?=\w)(?!(?:and|or|to|y|o)\s)")
 
 
 def visible(text: str) -> tuple[str, list[int]]:
@@ -75,27 +75,33 @@ def finish(line: str) -> str:
 
 # %% ../../nbs/reading/sentences.ipynb #d31b7030
 _OPEN, _CLOSE = "\"'“‘„‚«‹([{「『（¿¡", "\"'”’»›)]}」』）"
+_DOTS = "•◦▪▫■□●○⁃⁌⁍◆◇★☆➤➢➣▶▸►‣\uf0b7"  # the last is Word's bullet
 _MARKS = re.compile(rf"\[\d+\]|--|(?!(?<=\w)['’]\w)[{re.escape(_OPEN + _CLOSE)}`]")
 _EVERYDAY = re.compile(r"\b(?:no|me|may|art|ill|fed|miss|etc|mar|bien|da|auto|extra|km|mm)(?=\.\W+[A-ZÁÉÍÓÚÑ])")
 
 
 def _disguise(line: str) -> str:
     line = _EVERYDAY.sub(lambda match: "0" * len(match[0]), line)
-    line = re.sub(rf"[{re.escape(_CLOSE)}](?=[.?!])", "0", line)  # or "2(b). The" would end in an initial
+    line = re.sub(rf"[{_DOTS}]|[{re.escape(_CLOSE)}](?=[.?!])", "0", line)  # with a space, "2(b)." ends in an initial
     return _MARKS.sub(lambda match: " " * len(match[0]), line)
 
 # %% ../../nbs/reading/sentences.ipynb #d3dc3d3f
 STARTER = (
-    r"(?:The|This|That|These|Those|There|An?|It|Its|He|She|We|You|They|Our|Your|His|Her|Their|All|Each|Every|No|If|In|"
+    r"(?:The|This|That|These|Those|There|An|It|Its|He|She|We|You|They|Our|Your|His|Her|Their|All|Each|Every|No|If|In|"
     r"On|At|When|But|And|El|La|Los|Las|Una?|Est[aeo]s?|En|Se|Si|Su|Por|Para|Pero)\b"
 )  # words that are given a capital only to start a sentence
 _WORD_END = re.compile(rf"(?:^| )[^\s./\\@_=]*\w[{re.escape(_CLOSE)}%]*[.?!]+[{re.escape(_CLOSE)}]*$")
 _NAME_END = re.compile(r"(?i:com|org|net|io|js|py|md|txt|pdf|docx?|xlsx?|csv|json|html?|exe|zip|png|jpe?g)\b")
-_ABBREVIATION = re.compile(r"\b(?:app?rox|vol|para|ch|est|incl|excl|max|tel|eq|avg|dept|ca)\. $", re.IGNORECASE)
+_ABBREVIATION = re.compile(
+    r"\b(?:app?rox|vol|para|ch|est|incl|excl|max|tel|eq|avg|dept|ca|lbs?|oz|var|supp)\. $", re.IGNORECASE
+)
+_TITLE = re.compile(r"\b(?:Mr|Mrs|Ms|Dr|Prof|Sra|Dra)\. ?$")
 
 
 def _is_boundary(before: str, after: str) -> bool:
     after = after.lstrip(_OPEN)
+    if _TITLE.search(before):
+        return False
     if before.endswith(" "):
         if after[:1].islower() and not before.endswith(". "):  # "Why?" she asked.
             return False
@@ -120,7 +126,7 @@ def _starts(line: str, language: str) -> Iterator[int]:
             yield (last := cut)
 
 # %% ../../nbs/reading/sentences.ipynb #adb4b535
-BULLET = r"[-*+•◦▪‣·●–](?=\s)|•"
+BULLET = rf"[-*+·–](?=\s)|[{_DOTS}]"
 NUMBER = (
     r"(?:\d{1,3}(?:\.\d{1,2})*\.|\(?(?:\d{1,3}|[a-zA-Z]|[ivx]+)\)|[a-z]\.(?!\s*\d)|[ivx]+\.|[IVX]{2,}\.)(?=\s|$)"
     r"|\d{1,2}(?:\.\d{1,2})+(?=\s+[\"“«¿]?(?![MBT]r?ill|Per ?cent|\wbps)(?:[A-ZÁÉÍÓÚÑ](?:[a-zá-ú]|[A-Z]{3})|[AI]\s))"
