@@ -6,7 +6,7 @@
 __all__ = ['RESULTS_FILE', 'ITEMS_FILE', 'add_arguments', 'data_file', 'prepare_output', 'save', 'cell', 'aligned', 'task_rows',
            'group_rows', 'heading_rows', 'render', 'run']
 
-# %% ../../nbs/app/evaluate.ipynb #338df282
+# %% ../../nbs/app/evaluate.ipynb #28d220ab
 import argparse
 import json
 import os
@@ -17,7 +17,7 @@ from typing import Any
 
 from .options import add_engine_options, engine_from
 from .terminal import printable
-from ..core.errors import DscdError
+from ..core.errors import DscdError, require
 from ..core.example import Example
 from ..core.files import file_hash, write_json, write_jsonl
 from ..core.report import Report
@@ -171,6 +171,8 @@ def run(args: argparse.Namespace) -> int:
     if args.output:
         prepare_output(args.output, args.overwrite)
 
+    if args.match == "bertscore":
+        require("transformers", "llm")
     engine, matcher = engine_from(args), Matcher(args.match)
     outcomes = outcomes_of(_with_progress(answer(engine, examples), len(examples)), matcher)
     if all(outcome.report.status == "error" for outcome in outcomes):
