@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     get = actions.add_parser("get", help=about, description=about)
     get.add_argument("name", metavar="NAME", help="; ".join(f"{name}: {s.about}" for name, s in DATA_SETS.items()))
     get.add_argument("--output", metavar="DIR", type=Path, help="keep it in this folder instead of the cache")
-    get.add_argument("--base-url", metavar="URL", default=BASE_URL, help="a mirror of %(default)s")
+    get.add_argument("--base-url", metavar="URL", help=f"a mirror of {BASE_URL}, or of the hub for repliqa")
 
 # %% ../../nbs/app/data.ipynb #35473da5
 def run(args: argparse.Namespace) -> int:
