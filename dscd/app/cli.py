@@ -22,6 +22,7 @@ COMMANDS = {
     "check": "find contradictions in documents",
     "evaluate": "measure an engine on labelled documents",
     "data": "download a data set",
+    "pipeline": "make training data, train a detector and evaluate it",
 }
 
 
