@@ -42,8 +42,8 @@ def split_thinking(text: str) -> tuple[str, str]:
 
 # %% ../../nbs/core/answer.ipynb #0944d225
 _ITEM = re.compile(
-    r"""[\s,\[\]]*+(?:\d+\]:?\s*)?(?:["“]((?:\\.|[^\\]){0,4000}?)["”]|['‘]((?:\\.|[^\\]){0,4000}?)['’])"""
-    r"""(?=\s*+(?:\]|\Z|,\s*+(?:["“'‘\[\]]|\Z))|[ \t,]*+(?:\n|//|#))(?:[ \t,]*+(?://|#)[^\n]*)?""",
+    r"""[\s,\[\]()]*+(?:\d+\]:?\s*)?(?:["“]((?:\\.|[^\\]){0,4000}?)["”]|['‘]((?:\\.|[^\\]){0,4000}?)['’])"""
+    r"""(?=\s*+(?:\)?\]|\),\s*+\(|\Z|,\s*+(?:["“'‘\[\]]|\Z))|[ \t,]*+(?:\n|//|#))(?:[ \t,]*+(?://|#)[^\n]*)?""",
     re.S,
 )
 
@@ -58,11 +58,15 @@ def _strings(value: Any) -> Iterator[str]:
 
 def _listed(text: str, start: int) -> tuple[list[str], int]:
     "The strings of the list that opens at `start`, and where they end."
+    quotes = []
     with suppress(ValueError, RecursionError):
         value, end = json.JSONDecoder(strict=False).raw_decode(text, start)
-        if (quotes := list(_strings(value))) or not value:
-            return [quote.encode(errors="replace").decode() for quote in quotes], end
-    quotes = []
+        quotes = [quote.encode(errors="replace").decode() for quote in _strings(value)]
+        if value and not quotes:  # a tag, or numbers
+            return [], start
+        if not re.match(r"""[\s,]*\[["'“]""", text[end:]):
+            return quotes, end
+        start = end
     while item := _ITEM.match(text, start):
         quotes.append(re.sub(r"""\\(["'\\])""", r"\1", item[1] or item[2] or ""))
         start = item.end()
@@ -70,7 +74,8 @@ def _listed(text: str, start: int) -> tuple[list[str], int]:
 
 # %% ../../nbs/core/answer.ipynb #f5b9cda5
 _BULLET = r"[ \t]*+(?:[-*•]|\d{1,2}[.)])[ \t]"
-_LINES = re.compile(rf"""[^\n]*(?:\n(?![\W_]*judge?ment\b)[^\n]+|\n\s*\n(?={_BULLET}|["“\[])[^\n]+)*""", re.I)
+_LINES = re.compile(rf"""[^\n]*(?:\n[^\n]+|\n\s*\n(?={_BULLET}|["“\[])[^\n]+)*""")
+_VERDICT_FOLLOWS = re.compile(r"""(?im)^([^\n"“]*?)(?:judge?ment|verdict)[ *_]{0,9}(?::|\r?$)""")
 
 
 def _from_line(line: str) -> list[str]:
@@ -90,7 +95,8 @@ def _evidence(text: str, start: int) -> tuple[list[str], int]:
             return quotes, end
     lines = _LINES.match(text, start)
     assert lines is not None  # the pattern also matches nothing
-    return [quote for line in lines[0].split("\n") for quote in _from_line(line)], lines.end()
+    section = lines[0][: stop.end(1)] if (stop := _VERDICT_FOLLOWS.search(lines[0])) else lines[0]
+    return [quote for line in section.split("\n") for quote in _from_line(line)], start + len(section)
 
 # %% ../../nbs/core/answer.ipynb #a9daf923
 _VERDICT = (
@@ -139,14 +145,16 @@ class Answer:
 def parse_answer(text: str) -> Answer:
     "Read any reply. This never raises."
     thought, body = split_thinking(text)
-    verdicts, quotes, place = [], list[str](), 0
+    verdicts, quotes, place, settled = [], list[str](), 0, False
     while label := _LABELS.search(body, place):
         place = label.end()
         if label["word"]:
             verdicts.append(label)
+            settled = False
         else:
             found, place = _evidence(body, place)
-            quotes = found if found or body.startswith("[", label.end()) else quotes
+            if body.startswith("[", label.end()) or (found and not settled):  # later prose does not replace a list
+                quotes, settled = found, bool(found)
     last = max(verdicts, key=lambda label: (label["label"].lower() != "answer", label.start()), default=None)
     verdict = last["word"].lower() in ("yes", "true") if last else _unlabelled(body)
     preface = _TAG.split(body[: last.start()] if last else body)[0].rstrip(" \t\r\n*_#`{\"'").strip()
