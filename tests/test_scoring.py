@@ -17,7 +17,7 @@ from dscd.core.files import read_jsonl
 from dscd.core.report import Finding, Report
 from dscd.scoring import bertscore
 from dscd.scoring.evidence import Matcher, contains, normalise
-from dscd.scoring.metrics import auroc, classification
+from dscd.scoring.metrics import auroc, classification, consistency
 
 seeded = settings(derandomize=True, deadline=None, max_examples=50, database=None)
 
@@ -71,7 +71,7 @@ DATA = {
 @pytest.fixture
 def engine(monkeypatch):
     engine = Obedient()
-    monkeypatch.setattr(evaluate, "engine_from", lambda args: engine)
+    monkeypatch.setattr(evaluate, "engine_from", lambda args, **how: engine)
     return engine
 
 
@@ -147,6 +147,15 @@ def test_earlier_results_are_kept_and_a_rerun_gives_the_same_bytes(command, engi
     assert (tmp_path / "run/results.json").read_bytes() == before
 
 
+def test_an_engine_that_does_not_sample_is_really_run_again(command, engine, tmp_path):
+    once = json.loads(command("--format", "json").out)
+    thrice = json.loads(command("--format", "json", "--runs", 3, "--output", tmp_path / "run").out)
+    assert (engine.seen, once["overall"]["judgment"]["consistency"]["value"], thrice["answers"]) == (40, None, None)
+    assert values(thrice["overall"]["judge_then_find"], "f1", "consistency", "reliability") == [0.4, 1, 0.4]
+    assert json.loads(command("--format", "json", "--rescore", tmp_path / "run").out) == thrice
+    assert engine.seen == 40
+
+
 def test_a_limit_takes_a_balanced_sample_and_says_so(command, engine):
     assert "3 contradictory and 3 clean documents, a sample of its 10" in command("--limit", 6).out
     assert engine.seen == 6
@@ -185,6 +194,14 @@ def test_weighted_measures_equal_scikit_learns_on_repeated_documents(rows):
         assert ours[name] == pytest.approx(getattr(metrics, f"{name}_score")(truth, said)), name
     expected = metrics.roc_auc_score(truth, scores.repeat(weights))
     assert auroc(labels, scores, np.stack([weights, 2 * weights])) == pytest.approx([expected] * 2)
+
+
+@seeded
+@given(st.lists(st.tuples(st.tuples(*[st.booleans()] * 5), st.integers(1, 3)), min_size=1, max_size=10))
+def test_consistency_equals_the_chance_that_two_of_five_runs_agree(documents):
+    marks, weights = map(np.array, zip(*documents, strict=True))
+    chances = [(right * (right - 1) + (5 - right) * (4 - right)) / 20 for right in marks.sum(axis=1)]
+    assert consistency(marks.T, weights) == pytest.approx(np.average(chances, weights=weights))
 
 
 texts = st.lists(st.sampled_from([OPEN, BREAD, CLOSED, CLOSED.upper(), CLOSED[:22], "No.", "", " \n"]), max_size=3)

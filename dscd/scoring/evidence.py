@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['MIN_LENGTH', 'THRESHOLD', 'RULES', 'Pair', 'Question', 'Scorer', 'normalise', 'contains', 'Matcher']
 
-# %% ../../nbs/scoring/evidence.ipynb #36f50569
+# %% ../../nbs/scoring/evidence.ipynb #adab188a
 from collections.abc import Callable, Iterable, Sequence
 from itertools import product
 from typing import Any
 
-from ..core.errors import DscdError
+from ..core.errors import DscdError, require
 from .bertscore import LAYERS, ROBERTA, bertscores
 
 # %% ../../nbs/scoring/evidence.ipynb #a62ff605
@@ -51,6 +51,11 @@ class Matcher:
         if self.rule == "bertscore":
             self._score([pair for pairs in asked if not any(map(self._known_hit, pairs)) for pair in pairs])
         return [any(map(self._known_hit, pairs)) for pairs in asked]
+
+    def check_installed(self) -> None:
+        "Stop now, and not after an engine has run, if the rule's library is missing."
+        if self.rule == "bertscore":
+            require("transformers", "llm")
 
     def describe(self) -> dict[str, Any]:
         "The rule and its model, for a results file."
