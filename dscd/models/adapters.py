@@ -60,7 +60,8 @@ def read_card(folder: Path) -> AdapterCard:
             raise DscdError(f"{folder} is not an adapter's folder: it has no {name}")
     if not (path := folder / CARD).exists():
         return AdapterCard(str(_settings(folder / "adapter_config.json").get("base_model_name_or_path") or ""))
-    match {"revision": None, "under": [], "strategy": "trained"} | _settings(path):
+    fields: dict[str, Any] = {"revision": None, "under": [], "strategy": "trained"} | _settings(path)
+    match fields:
         case {"version": version} if version != VERSION:
             raise DscdError(f"{path} has version {version!r}, and this dscd reads version {VERSION}")
         case {

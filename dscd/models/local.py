@@ -76,7 +76,10 @@ class LocalChat(CachedChat):
 
     @cached_property
     def model(self) -> Any:
-        return merge(load_model(self.files), self.adapters)
+        model = merge(load_model(self.files), self.adapters)
+        from dscd.models.generation import with_fast_attention
+
+        return with_fast_attention(model)
 
     @cached_property
     def window(self) -> int:

@@ -5,15 +5,18 @@
 # %% auto #0
 __all__ = ['windows', 'Perplexity']
 
-# %% ../../nbs/models/perplexity.ipynb #5b26df2f
+# %% ../../nbs/models/perplexity.ipynb #287fb145
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..core.errors import DscdError
 from .causal import ModelFiles, causal_precision, context_window, find_model, load_model, load_tokenizer
+
+if TYPE_CHECKING:
+    from dscd.models.linear import Precision
 
 # %% ../../nbs/models/perplexity.ipynb #de3693cb
 def windows(length: int, size: int) -> Iterator[tuple[int, int, int]]:
@@ -31,18 +34,26 @@ class Perplexity:
 
     model_name: str
     window: int = 4096  # or the model's own, if that is smaller
+    fast: bool = False  # allow bfloat16 on a CPU, as a GPU always does
 
     @cached_property
     def files(self) -> ModelFiles:
         return find_model(self.model_name)
 
     @cached_property
+    def precision(self) -> "Precision":
+        from dscd.models.linear import Precision
+
+        fastest = causal_precision()
+        return fastest if self.fast or fastest.device != "cpu" else Precision()
+
+    @cached_property
     def _loaded(self) -> tuple[Any, Any, int]:
         size = min(self.window, context_window(self.files) or self.window)
-        return load_tokenizer(self.files.folder), load_model(self.files), max(size, 2)
+        return load_tokenizer(self.files.folder), load_model(self.files, self.precision), max(size, 2)
 
     def describe(self) -> dict[str, Any]:
-        return {"model": self.files.name, "revision": self.files.revision, "precision": str(causal_precision())}
+        return {"model": self.files.name, "revision": self.files.revision, "precision": str(self.precision)}
 
     def __call__(self, texts: Sequence[str]) -> list[float]:
         scores = {text: self._score(text) for text in dict.fromkeys(texts)}
