@@ -1,16 +1,22 @@
 """`dscd data get` against a real server on loopback."""
 
 import argparse
+import hashlib
+import io
 import json
 import threading
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
+import pyarrow
 import pytest
+from pyarrow import parquet
 
 from dscd.app import data, evaluate
 from dscd.core.errors import DscdError
+from dscd.reading.corpus import read_corpus
 from dscd.reading.download import DATA_SETS, blob_id
+from dscd.stages.sources import locate
 
 CONTENT = json.dumps({"pos": {}, "neg": {"1": {"text": "The shop is open."}}}).encode()
 PUBLISHED = DATA_SETS["contradoc"]
@@ -19,10 +25,12 @@ PUBLISHED = DATA_SETS["contradoc"]
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.requests.append(self.path)
-        fault = self.server.fault
+        self.server.tokens.append(self.headers["Authorization"])
+        listing = self.path.startswith("/api/")
+        fault = self.server.fault if listing == self.server.faulty_listing else None
         if fault == "hang up":
             return
-        body = b"<html>Sign in</html>" if fault == "another file" else CONTENT
+        body = b"<html>Sign in</html>" if fault == "another file" else self.server.files.get(self.path, CONTENT)
         self.send_response(fault if isinstance(fault, int) else 200)
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
@@ -37,19 +45,21 @@ def server(tmp_path, monkeypatch):
     "A server whose small file the registry takes for ContraDoc."
     monkeypatch.setenv("DSCD_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)  # as the command does
     monkeypatch.setitem(DATA_SETS, "contradoc", replace(PUBLISHED, files={"ContraDoc.json": blob_id(CONTENT)}))
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         server.requests, server.fault = [], None
+        server.files, server.tokens, server.faulty_listing = {}, [], False
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
 
 
-def get(server, *options):
+def get(server, *options, name="contradoc"):
     parser = argparse.ArgumentParser()
     data.add_arguments(parser)
     url = f"http://127.0.0.1:{server.server_port}/"
-    return data.run(parser.parse_args(["get", "contradoc", "--base-url", url, *map(str, options)]))
+    return data.run(parser.parse_args(["get", name, "--base-url", url, *map(str, options)]))
 
 
 def files_in(folder):
@@ -115,3 +125,64 @@ def test_a_folder_that_cannot_be_made_is_an_error(server, tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(DscdError, match="cannot write"):
         get(server, "--output", tmp_path / "file")
+
+
+def test_storysumm_gives_each_story_once(server, monkeypatch):
+    content = json.dumps(
+        {key: {"story": story} for key, story in zip("abc", ["One.", "One.", "Two."], strict=True)}
+    ).encode()
+    entry = DATA_SETS["storysumm"]
+    [file] = entry.files
+    monkeypatch.setitem(DATA_SETS, "storysumm", replace(entry, files={file: blob_id(content)}))
+    server.files[f"/{entry.repository}/{entry.commit}/{file}"] = content
+    get(server, name="storysumm")
+    assert {source.id: source.document.text for source in read_corpus(locate("storysumm"))} == {
+        "a": "One.",
+        "c": "Two.",
+    }
+
+
+def publish(server, splits=(0, 1, 2, 10), column="document_extracted"):
+    "Makes the server a hub that holds RepLiQA: two documents a split, five rows a document."
+    commit, siblings = "c0" * 20, [{"rfilename": "README.md"}]
+    for split in splits:
+        ids = [f"{split}{letter}" for letter in "ab" for _ in range(5)]
+        table = pyarrow.table({"document_id": ids, column: [f"Report {id}." for id in ids], "question": ["Why?"] * 10})
+        parquet.write_table(table, buffer := io.BytesIO())
+        name, content = f"data/repliqa_{split}-00000-of-00001.parquet", buffer.getvalue()
+        lfs = {"size": len(content), "sha256": hashlib.sha256(content).hexdigest(), "pointerSize": 130}
+        siblings.append({"rfilename": name, "lfs": lfs})
+        server.files[f"/datasets/ServiceNow/repliqa/resolve/{commit}/{name}"] = content
+    listing = json.dumps({"id": "ServiceNow/repliqa", "sha": commit, "siblings": siblings}).encode()
+    for spelling in ("True", "true"):
+        server.files[f"/api/datasets/ServiceNow/repliqa?blobs={spelling}"] = listing
+
+
+def test_repliqa_gives_each_document_of_two_splits_once_and_sends_no_token(server, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "made-up")
+    publish(server)
+    with pytest.raises(DscdError, match="run dscd data get repliqa"):
+        locate("repliqa")
+    get(server, name="repliqa")
+    documents = [(source.id, source.document.text) for source in read_corpus(locate("repliqa"))]
+    assert documents == [(id, f"Report {id}.") for id in ("1a", "1b", "2a", "2b")]
+    assert server.tokens == [None] * 3
+
+
+@pytest.mark.parametrize("listing", [True, False])
+@pytest.mark.parametrize("fault", [404, "hang up", "cut off", "another file"])
+def test_a_failed_download_from_the_hub_leaves_nothing(server, tmp_path, fault, listing):
+    publish(server)
+    server.fault, server.faulty_listing = fault, listing
+    with pytest.raises(DscdError, match="list of files" if listing else "cannot download|not give the published file"):
+        get(server, name="repliqa")
+    assert files_in(tmp_path) == []
+
+
+@pytest.mark.parametrize(
+    ("change", "message"), [({"splits": [1]}, "split repliqa_2"), ({"column": "body"}, "not in the format")]
+)
+def test_a_changed_layout_on_the_hub_is_named(server, change, message):
+    publish(server, **change)
+    with pytest.raises(DscdError, match=message):
+        get(server, name="repliqa")

@@ -37,7 +37,8 @@ def _is_prose(sentences: Sequence[Sentence]) -> bool:
     if not all(sentence.kind == "prose" and re.search(r"[.?!]\W*$", sentence.plain) for sentence in sentences):
         return False
     plain = [sentence.plain for sentence in sentences]
-    return [sentence.plain for sentence in parse(" ".join(plain)).sentences] == plain
+    text = " ".join(plain)
+    return not re.search(r"\[\d+\]", text) and [sentence.plain for sentence in parse(text).sentences] == plain
 
 # %% ../../nbs/reading/excerpts.ipynb #4df80839
 def excerpts(document: Document, lengths: range, words: int, random: Random) -> list[str]:
