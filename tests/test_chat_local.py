@@ -62,7 +62,7 @@ def save_adapter(model, folder, seed, strength=1.0):
         ("gpt2", {"num_key_value_heads": 4}),
     ],
 )
-@pytest.mark.parametrize("lengths", [(3, 30, 3, 17, 1, 64), (32,)])
+@pytest.mark.parametrize("lengths", [(3, 30, 3, 17, 1, 64), (32,), (1,)])
 def test_batches_give_the_answers_of_stock_generate(kind, settings, lengths):
     model, stops = tiny_model(kind, tie_word_embeddings=False, **settings), list(range(12))
     rows = [Row(Random(length).choices(range(2, 258), k=length), 36, Random(0)) for length in lengths]

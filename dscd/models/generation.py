@@ -194,7 +194,8 @@ def _read_prompts(model: Any, cache: Any, batch: Sequence[Row]) -> tuple[Tensor,
     "Each row's first logits, and the mask of its tokens, padded on the left."
     texts = [(*row.prompt, *row.answer) for row in batch]
     distinct = {text: number for number, text in enumerate(dict.fromkeys(texts))}
-    width, step = max(map(len, distinct)), max(16, 1024 // len(distinct))
+    width = max(2, *map(len, distinct))  # transformers gives a lone first token no mask, and our empty slots need one
+    step = max(16, 1024 // len(distinct))
     padded = torch.tensor([[-1] * (width - len(text)) + list(text) for text in distinct], device=model.device)
     tokens, mask = padded.clamp(min=0), (padded >= 0).long()
     for start in range(0, width, step):
