@@ -40,13 +40,14 @@ def negation(clause: Clause, language: str) -> Alteration | None:
 # %% ../../nbs/pairs/alterations.ipynb #6e2e5cb7
 def antonym(clause: Clause, language: str) -> Alteration | None:
     lexicon = LEXICONS[language]
-    if not clause.definite or NEGATION[language].search(clause.text):
+    if not clause.definite or NEGATION[language].search(clause.text) or re.search(lexicon.needs_negation, clause.text):
         return None
     rest = re.sub(f"^{lexicon.linking}", "", clause.predicate)
     before = clause.predicate.removesuffix(rest)
     for table, context in lexicon.antonyms:
         for was, now in table.items():
-            if rest.startswith(was) and re.match(context, rest[len(was) :]):
+            has_verb = before or now.split()[0] in lexicon.verbs  # "allowed" may be one, and "forbidden" is not
+            if rest.startswith(was) and re.match(context, rest[len(was) :]) and has_verb:
                 predicate = lexicon.join(before, now) + rest[len(was) :]
                 return Alteration("antonym", replace(clause, predicate=predicate).text, was, now)
     return None

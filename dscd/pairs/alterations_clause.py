@@ -44,7 +44,7 @@ def is_main_verb(subject: str, verb: str, rest: str, language: str) -> bool:
     if re.match(lexicon.no_object, rest):
         return False
     takes_object = following in lexicon.determiners or NUMBER[language].match(following.lstrip("$£€"))
-    named = re.fullmatch(lexicon.name, subject) and not re.match(lexicon.verb_like, rest)
+    named = re.match(lexicon.name, f"{subject} {verb} {rest}")
     return bool(takes_object or named) or not re.search(lexicon.verb_like, re.split(lexicon.coordinate, rest)[0])
 
 # %% ../../nbs/pairs/alterations_clause.ipynb #e0a22a13

@@ -21,7 +21,7 @@ class Lexicon:
     sure_verbs: frozenset[str]  # finite forms that are never anything else
     verbs: frozenset[str]  # finite forms that may also be nouns or participles
     verb_like: str  # a word that may be a verb, listed or not
-    name: str  # a subject after which a participle would need a comma: a pronoun or a proper name
+    name: str  # a proper name and its verb: a participle there would need a comma
     pronouns: frozenset[str]
     determiners: frozenset[str]
     hedges: str  # anywhere in a sentence, these keep it from asserting its main clause
@@ -66,7 +66,7 @@ require rescue resign respond result retire return rule sail save score seize se
 study succeed suffer supply support surrender survive train trust try turn use visit vote wait walk want watch weaken
 weigh welcome work worsen abandon accompany accuse acknowledge address advance advise aim analyse
 assist assume attach avoid bind/bound boil borrow burn bury cancel/cancelled celebrate check choke combine compare compete comprise
-conclude conduct connect constitute construct contribute control/controlled cook declare define demand demonstrate detect determine
+conclude condemn conduct connect constitute construct contribute control/controlled cook declare define demand demonstrate detect determine
 display divide donate draft dress embrace emerge emphasize enable encourage endorse ensure examine experience explore extend
 fetch file focus gather generate greet guard head hurry identify ignore imagine impose influence inherit inspect inspire install
 investigate kiss knock lack lift limit link listen load lock maintain mark mention mount notice notify observe occupy
@@ -118,7 +118,7 @@ def opposites(text: str) -> dict[str, str]:
         table |= {one: other} | ({other: one} if "/" in entry else {})
     return table
 
-# %% ../../nbs/pairs/alterations_lexicon.ipynb #04dee32b
+# %% ../../nbs/pairs/alterations_lexicon.ipynb #db7690f2
 _PREPOSITION = r"(?:in|on|at|by|for|to|with|from|as|during|after|before|since|throughout|among|across)\b"
 _OBJECT = r"(?:the|an?|his|her|its|their|this|him|them|it|[A-Z]\w*)\b"
 _ENGLISH_ANTONYMS = (
@@ -129,7 +129,10 @@ _ENGLISH_ANTONYMS = (
         increased/decreased increases/decreases reduced>increased reduces>increases lowered>raised welcomed>condemned"""),
         rf"(?!.* (?:to|from|\w+ly)\b)(?:$| by\b| {_OBJECT})",
     ),
-    (opposites("won/lost wins/loses"), r" the (?:\w+ ){0,3}(?i:election|match|game|race|battle|war|final|vote|case)\b"),
+    (
+        opposites("won/lost wins/loses"),
+        r" the (?:\w+ ){0,3}(?i:election|match|game|race|battle|war|final|vote|case)\b(?! to\b)",
+    ),
     (
         opposites("rose/fell risen/fallen grew>fell dropped>rose declined>rose increased/decreased"),
         r" (?:by )?\W?\d(?!.* (?:to|from)\b)",
@@ -146,7 +149,7 @@ _ENGLISH_ANTONYMS = (
     ),
     (  # adjectives on their own: a high school has no low school
         opposites("""high/low higher/lower longer/shorter older/younger better/worse faster/slower good/bad hot/cold
-        warm>cold alive/dead open/closed full/empty true/false possible/impossible legal/illegal safe/unsafe able/unable
+        warm>cold alive/dead open>closed full/empty true/false possible/impossible legal/illegal safe/unsafe able/unable
         available/unavailable likely/unlikely necessary/unnecessary willing/unwilling visible/invisible
         mandatory/optional required>forbidden allowed/forbidden permitted>forbidden eligible/ineligible valid/invalid
         clear/unclear pleased/displeased delighted>dismayed glad>sorry tall>short heavy>light wide/narrow"""),
@@ -188,13 +191,13 @@ _COUNT = rf"(?:\d{{1,3}}(?:,\d{{3}})+|\d+(?:\.\d+)?|{_any(' '.join(_NUMERALS))}|
 _MONTH = _any("January February March April May June July August September October November December")
 _PARTY = rf"(?:[Tt]he )?{_NAME}|[Tt]he {_WORD}"
 
-# %% ../../nbs/pairs/alterations_lexicon.ipynb #bae4fa16
+# %% ../../nbs/pairs/alterations_lexicon.ipynb #37109eb3
 ENGLISH = Lexicon(
     sure_verbs=word_set(f"{_AUXILIARIES} {_SURE}")
     | {past for _, _, past, done in _FORMS if past != done} - {"rose", "saw"},
     verbs=_FINITE,
     verb_like=rf"\b(?:{_any(_AUXILIARIES)}|{_any(' '.join(sorted(_FINITE)))}|{_PAST})",
-    name=rf"(?i:{_any(_PRONOUNS)})|(?![A-Z][a-z]+s$){_NAME}",
+    name=rf"(?![A-Z][a-z]+s [a-z]){_NAME} {_PAST} (?:{_PREPOSITION}|[A-Z])",
     pronouns=word_set(_PRONOUNS),
     determiners=word_set("the a an his her its their our this that these him them it"),
     hedges=r"\b"
@@ -217,7 +220,7 @@ ENGLISH = Lexicon(
         rf"[Tt]here|(?:(?i:about|around) )?(?:{_COUNT}|(?i:\w+teen|(?:twen|thir|for|fif|six|seven|eigh|nine)ty\S*|"
         rf"hundreds|thousands|millions|dozens))(?: {_WORD}| people| of){{1,4}}"
     ),
-    no_object=r"of\b|by (?!\W?\d)",
+    no_object=rf"of\b|by (?!\W?\d)|{_any(' '.join(forms[0] for forms in _FORMS))} (?:that\b|to\b|{_OBJECT})",
     list_end=rf"(?:, {_NAME})+|(?:, {_WORD}(?: {_WORD}){{0,2}})+,? and {_WORD}(?: {_WORD}){{0,2}}",
     tail=(
         r";|, "
