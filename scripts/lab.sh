@@ -3,6 +3,6 @@
 set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/setup.sh"
 
-setup notebooks
+setup train
 cd "$root"
 exec jupyter lab nbs/index.ipynb --ServerApp.root_dir=. "$@"
