@@ -69,5 +69,6 @@ def plot_funnel(rows: dict[str, Any]) -> Any:
         axes.barh(list(rows), widths, left=left, label=outcome)
         left = [start + width for start, width in zip(left, widths, strict=True)]
     axes.invert_yaxis()
-    axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    if rows:
+        axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
     return figure

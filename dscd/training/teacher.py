@@ -56,7 +56,7 @@ def remark(sentence: str, made: Sequence[str]) -> str | None:
     "A few of a sentence's content words, unlike the remarks made so far."
     function_words = frozenset[str]().union(*FUNCTION_WORDS.values())
     words = [word for word in re.findall(r"\w+(?:[.,'-]\w+)*", sentence) if word.lower() not in function_words][:4]
-    choices = (" ".join(choice) for choice in chain([words], permutations(words, min(3, len(words)))))
+    choices = (" ".join(choice) for choice in chain([words, words[:3], words[:2]], permutations(words)))
     return next((choice for choice in choices if choice and choice.lower() not in map(str.lower, made)), None)
 
 # %% ../../nbs/training/teacher.ipynb #285e6cd0
