@@ -4,7 +4,8 @@ set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/setup.sh"
 
 case "${1:-} ${*:2} " in
-  pipeline\ *) setup notebooks ;;
+  pipeline\ *) setup train ;;
+  data\ *repliqa*) setup notebooks ;;
   evaluate\ * | *\ --engine[\ =]llm\ *) setup llm ;;
   *) setup "" ;;
 esac

@@ -35,12 +35,18 @@ def nbdev(command, folder):
 
 def test_package_is_the_export_of_the_notebooks(copy):
     nbdev("nbdev-export", copy)
-    assert differing(contents(copy / "dscd", "*.py"), contents(ROOT / "dscd", "*.py")) == [], "run nbdev-export"
+    assert differing(contents(copy / "dscd", "*.py"), contents(ROOT / "dscd", "*.py")) == [], "run scripts/export.sh"
 
 
 def test_notebooks_are_clean(copy):
     nbdev("nbdev-clean", copy)
-    assert differing(contents(copy / "nbs", "*.ipynb"), contents(ROOT / "nbs", "*.ipynb")) == [], "run nbdev-clean"
+    assert differing(contents(copy / "nbs", "*.ipynb"), contents(ROOT / "nbs", "*.ipynb")) == [], "run scripts/export.sh"
+
+
+def test_notebooks_have_no_outputs():
+    "Outputs hold paths of the machine that ran them, and text of other people's documents."
+    notebooks = contents(ROOT / "nbs", "*.ipynb")
+    assert [name for name, text in notebooks.items() if '"output_type":' in text] == [], "run scripts/export.sh"
 
 
 def test_no_floor_imports_from_above():

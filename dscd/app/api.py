@@ -23,14 +23,14 @@ def _engine(**options: Any) -> Engine:
 
 
 def check(source: str | PathLike[str], **options: Any) -> Report:
-    """Find the contradictions in a text (a `str`, read as Markdown) or a file (a `Path`).
+    """Find the contradictions in a text (a `str`) or a file (a `Path`).
 
     The options are those of `dscd check`, such as `threshold=0.8`. Raises `DscdError` if the text could not be checked.
     """
     from dscd.reading.files import read
-    from dscd.reading.text import parse
+    from dscd.reading.text import parse_unnamed
 
-    document = parse(source, markdown=True) if isinstance(source, str) else read(Path(source))
+    document = parse_unnamed(source) if isinstance(source, str) else read(Path(source))
     (report,) = _engine(**options).check([document])
     if report.error is not None:
         _engine.cache_clear()  # the next call tries a failed download again

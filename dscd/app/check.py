@@ -101,7 +101,7 @@ def run(args: argparse.Namespace) -> int:
         reports.append(report)
         if report.error is not None:
             tqdm.write(printable(f"{report.path}: error: {report.error}"), file=sys.stderr)
-        elif streaming and report.findings:
+        if streaming and report.findings:
             tqdm.write(render_report(report, max(40, min(shutil.get_terminal_size((120, 0)).columns, 120))), end="")
     if args.output:
         write_atomic(args.output, render(reports, args.format))

@@ -20,13 +20,16 @@ def printable(text: str) -> str:
 # %% ../../nbs/app/terminal.ipynb #0967290a
 def render_finding(path: str, finding: Finding, width: int = 100) -> str:
     first, gutter = finding.evidence[0], len(str(max(sentence.line for sentence in finding.evidence)))
-    what = "contradiction" if len(finding.evidence) > 1 else "contradiction within a sentence"
-    lines = [printable(f"{path}:{first.line}:{first.column}: {what} (score {finding.score:.2f})")]
+    lines = [printable(f"{path}:{first.line}:{first.column}: contradiction (score {finding.score:.2f})")]
     for sentence in finding.evidence:
         opening, rest = f"  {sentence.line:>{gutter}} | ", f"  {'':>{gutter}} | "
         lines += textwrap.wrap(
             printable(sentence.plain), width, initial_indent=opening, subsequent_indent=rest, break_on_hyphens=False
         )
+    if finding.explanation:
+        opening = f"  {'':>{gutter}} = "
+        why = printable(textwrap.shorten(finding.explanation, 400))
+        lines += textwrap.wrap(why, width, initial_indent=opening, subsequent_indent=" " * len(opening))
     return "\n".join(lines)
 
 

@@ -5,15 +5,14 @@
 # %% auto #0
 __all__ = ['locate', 'pairings']
 
-# %% ../../nbs/engines/llm_quotes.ipynb #3daf3c3c
+# %% ../../nbs/engines/llm_quotes.ipynb #fd9b8475
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from difflib import SequenceMatcher
 
 from ..core.citations import cited
-from ..core.words import stems, words
-from ..pairs.words import NEGATION
+from ..core.words import NEGATION, stems, words
 
 # %% ../../nbs/engines/llm_quotes.ipynb #8f762e64
 def _words(text: str) -> list[str]:

@@ -5,15 +5,15 @@
 # %% auto #0
 __all__ = ['Alteration', 'negation', 'antonym', 'other_amount', 'other_numbers', 'number', 'role_swap', 'alterations']
 
-# %% ../../nbs/pairs/alterations.ipynb #1d5ef1d9
+# %% ../../nbs/pairs/alterations.ipynb #264a188b
 import re
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from ..core.words import NEGATION
 from .alterations_clause import Clause, main_clause
 from .alterations_lexicon import LEXICONS, Lexicon
-from .words import NEGATION
 
 # %% ../../nbs/pairs/alterations.ipynb #2d72cc4f
 @dataclass(frozen=True)

@@ -5,13 +5,12 @@
 # %% auto #0
 __all__ = ['Clause', 'statement', 'is_main_verb', 'first_predicate', 'main_clause']
 
-# %% ../../nbs/pairs/alterations_clause.ipynb #c78e4284
+# %% ../../nbs/pairs/alterations_clause.ipynb #683ddd3f
 import re
 from dataclasses import dataclass
 
-from ..core.words import FUNCTION_WORDS
+from ..core.words import FUNCTION_WORDS, NUMBER
 from .alterations_lexicon import LEXICONS, Lexicon
-from .words import NUMBER
 
 # %% ../../nbs/pairs/alterations_clause.ipynb #0ff224c1
 @dataclass(frozen=True)

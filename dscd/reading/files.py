@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['READERS', 'decode', 'read_text', 'read_markdown', 'read', 'find_files']
 
-# %% ../../nbs/reading/files.ipynb #0f603bbb
+# %% ../../nbs/reading/files.ipynb #d36390cc
 import os
 import re
 import sys
@@ -16,7 +16,7 @@ from charset_normalizer import from_bytes
 
 from ..core.document import Document
 from ..core.errors import DscdError
-from .text import parse
+from .text import parse, parse_unnamed
 
 # %% ../../nbs/reading/files.ipynb #c089c757
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
@@ -51,7 +51,7 @@ _SIGNATURES = {rb"%PDF-\d": ".pdf", rb"\{\\rtf": ".rtf", rb"(?i)\s*<(!doctype ht
 
 # %% ../../nbs/reading/files.ipynb #e3e5e577
 def read(path: Path) -> Document:
-    "Read a file by its extension, as plain text if that is unknown. `-` is standard input, read as Markdown."
+    "Read a file by its extension, as plain text if that is unknown. `-` is standard input."
     piped = str(path) == "-"
     name, suffix = ("<stdin>", ".md") if piped else (str(path), path.suffix.lower())
     try:
@@ -61,6 +61,8 @@ def read(path: Path) -> Document:
     suffix = next((known for start, known in _SIGNATURES.items() if re.match(start, data)), suffix)
     if suffix in _OTHER_FORMATS and suffix not in READERS:
         raise DscdError(f"{name}: {suffix} files cannot be read; save it as plain text or Markdown")
+    if piped and suffix == ".md":
+        return parse_unnamed(decode(data, name), name)
     return READERS.get(suffix, read_text)(data, name)
 
 # %% ../../nbs/reading/files.ipynb #940507e4

@@ -56,6 +56,7 @@ def _kernel_manager(lifeline: int, lock: int, private: Path, log: IO[bytes]) -> 
     command += ["--InteractiveShell.system_raise_on_error=True"]
     search = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
     environment = os.environ | {"PATH": search, "IPYTHONDIR": str(private)}
+    environment.setdefault("PYTHONWARNINGS", "ignore:IProgress not found")  # plain progress bars are what is wanted
     environment.pop("MPLBACKEND", None)  # plots go into the notebook
 
     class Manager(AsyncKernelManager):

@@ -62,8 +62,9 @@ class Student:
         starts = tqdm(range(0, len(views), 12), desc="scoring", mininterval=10)
         return torch.cat([self(views[start : start + 12]) for start in starts]).numpy()
 
-    def weights(self) -> dict[str, np.ndarray]:
-        return {name: tensor.detach().half().cpu().numpy() for name, tensor in self.adapter.items()}
+    def weights(self, strength: float) -> dict[str, np.ndarray]:
+        "The adapter, with its effect scaled by `strength`."
+        return {name: (tensor.detach() * strength**0.5).half().cpu().numpy() for name, tensor in self.adapter.items()}
 
 # %% ../../nbs/studies/adapter.ipynb #656dfc7f
 def train_round(student: Student, lessons: Sequence[tuple[View, bool]], rate: float, seed: int) -> list[float]:

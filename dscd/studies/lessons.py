@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['Ranker', 'written_lessons', 'innocent_pairs', 'shortlisted', 'calibration_rows', 'calibrate']
 
-# %% ../../nbs/studies/lessons.ipynb #e4204f29
+# %% ../../nbs/studies/lessons.ipynb #ff6128e1
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
 from ..pairs.candidates import prior
-from ..pairs.scorer import evidence, shortlist
+from ..pairs.scorer import shortlist, suspicion
 from .adapter import View
 from .cases import Case, Edited
 
@@ -27,37 +27,42 @@ Ranker = Mapping[str, np.ndarray]
 
 
 def innocent_pairs(cases: Sequence[Case], ranker: Ranker, each: int) -> list[View]:
-    "The first pairs of each clean document's shortlist."
-    chosen = ((case, shortlist(prior(case.pool.features, ranker), case.sentences)[:each]) for case in cases)
+    "The best-ranked pairs of each clean document."
+    chosen = ((case, np.argsort(-prior(case.pool.features, ranker), kind="stable")[:each]) for case in cases)
     return list(dict.fromkeys(case.pool.pairs[k].view() for case, positions in chosen for k in positions))
 
 
 def shortlisted(edit: Edited, sentences: int, ranker: Ranker) -> bool:
     "Would the entailment model get to see this planted pair?"
-    return edit.position is not None and edit.position in shortlist(prior(edit.features, ranker), sentences)
+    return edit.position is not None and edit.position in shortlist(edit.features, ranker, sentences)
 
 # %% ../../nbs/studies/lessons.ipynb #b15ea2b9
 def calibration_rows(
     cases: Sequence[Case], ranker: Ranker, conflicts: Callable[[list[View]], np.ndarray]
-) -> tuple[np.ndarray, ...]:
-    "The evidence, label, weight and case number of every shortlisted pair."
+) -> np.ndarray:
+    "The suspicion, label and weight of every shortlisted pair, as three rows."
     parts = []
-    for number, case in enumerate(cases):
-        priors = prior(case.pool.features, ranker)
-        pairs = [(case.pool.pairs[k], priors[k], 0, 2.0) for k in shortlist(priors, case.sentences)]
-        real = [edit for edit in case.edits if edit.contradictory]
+    for case in cases:
+        pool, real = case.pool, [edit for edit in case.edits if edit.contradictory]
+        pairs = [(pool.pairs[k], pool.features[k], 0, 2.0) for k in shortlist(pool.features, ranker, case.sentences)]
         seen = [edit for edit in real if shortlisted(edit, case.sentences, ranker)]
-        pairs += [(edit.pair, prior(edit.features, ranker)[edit.position], 1, 1 / len(real)) for edit in seen]
+        pairs += [(edit.pair, edit.features[edit.position], 1, 1 / len(real)) for edit in seen]
         if pairs:
-            chosen, their_priors, labels, weights = zip(*pairs, strict=True)
-            rows = evidence(conflicts([pair.view() for pair in chosen]), np.array(their_priors), case.sentences)
-            parts.append((rows, labels, weights, [number] * len(rows)))
-    return tuple(np.concatenate(column) for column in zip(*parts, strict=True))
+            chosen, rows, labels, weights = zip(*pairs, strict=True)
+            parts.append(
+                [
+                    suspicion(conflicts([pair.view() for pair in chosen]), np.array(rows), case.sentences),
+                    labels,
+                    weights,
+                ]
+            )
+    return np.hstack(parts)
 
-
-def calibrate(rows: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> tuple[float, ...]:
-    "A weight for each column of the evidence."
+# %% ../../nbs/studies/lessons.ipynb #eacc5d69
+def calibrate(suspicions: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> tuple[float, float]:
+    "The slope and intercept of the log-odds."
     from sklearn.linear_model import LogisticRegression
 
-    fitted = LogisticRegression(C=10, max_iter=1000).fit(rows[:, :-1], labels, sample_weight=weights)
-    return (*fitted.coef_[0].tolist(), float(fitted.intercept_[0]))
+    top = suspicions >= np.quantile(suspicions, 0.8)
+    fitted = LogisticRegression(C=10).fit(suspicions[top, None], labels[top], sample_weight=weights[top])
+    return float(fitted.coef_[0, 0]), float(fitted.intercept_[0])

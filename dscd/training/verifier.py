@@ -90,6 +90,7 @@ class NliVerifier:
     def margin(self, text: str, evidence: Sequence[str], language: str) -> float:
         "Above 0 for a contradiction: between the gold sentences if there are any, or else anywhere."
         from dscd.pairs.candidates import Pool, prior
+        from dscd.pairs.scorer import THRESHOLD
 
         scorer = self.scorer(language)
         if evidence:
@@ -98,7 +99,7 @@ class NliVerifier:
         pool = scorer.pool(document)
         top = (-prior(pool.features, scorer.weights.ranker)).argsort(kind="stable")[: self.pairs]
         few = Pool([pool.pairs[k] for k in top], pool.features[top], pool.meaning)
-        return scorer.score(few, len(document.sentences))[0].score - 0.5 if few.pairs else -0.5
+        return scorer.score(few, len(document.sentences))[0].score - THRESHOLD if few.pairs else -THRESHOLD
 
     def __call__(self, records: Sequence[Record]) -> list[str | None]:
         weights = {path.name: file_hash(path) for path in sorted(resource("nbs/weights").glob("??.*"))}
