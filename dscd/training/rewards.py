@@ -31,10 +31,11 @@ def sentences_quoted(quotes: Sequence[str], sentences: Sequence[str]) -> int:
         total += max(held, 1)
     return total
 
-# %% ../../nbs/training/rewards.ipynb #262d6abc
+# %% ../../nbs/training/rewards.ipynb #1eceeb7a
 def accuracy_reward(completion: str, record: Record, matcher: Matcher, max_quotes: int | None = 2) -> float:
     "From -1 to 2. With `max_quotes` None, the paper's formula as it stands."
-    inside = split_thinking(completion)[1].partition("<answer>")[2] if "</answer>" in completion else ""
+    closed = "</answer>" in completion.split("</think>", 1)[-1]
+    inside = split_thinking(completion)[1].partition("<answer>")[2] if closed else ""
     answer, golds = parse_answer(inside), record["evidence"]
     if answer.verdict != record["contradictory"]:
         return 0.0
