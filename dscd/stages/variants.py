@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['chosen', 'recipe_of', 'gpus_by_node', 'layout_of', 'job_of', 'check_model', 'check_hardware', 'data_check',
-           'launch_checks', 'train_all', 'summary_line', 'plot_logs']
+           'launch_checks', 'train_all', 'summary_line']
 
 # %% ../../nbs/stages/variants.ipynb #0a2fd312
 import json
@@ -153,21 +153,3 @@ def summary_line(job: Job) -> str:
     )
     counts = f"{summary['examples']} examples ({summary['dropped']} too long)"
     return f"{job}: {summary['steps']} steps on {counts}, in {minutes:.1f} minutes"
-
-# %% ../../nbs/stages/variants.ipynb #5cc41f96
-def plot_logs(folders: Sequence[Path], names: Sequence[str]) -> Any:
-    "A panel for each figure of the log, with a line for each variant."
-    import matplotlib.pyplot as plt
-
-    columns = min(3, len(names))
-    rows = -(-len(names) // columns)
-    figure, panels = plt.subplots(rows, columns, figsize=(4 * columns, 2.8 * rows), squeeze=False, layout="constrained")
-    logs = {folder.name: read_jsonl(folder / LOG) for folder in folders}
-    for panel, name in zip(panels.flat, names, strict=False):
-        for variant, log in logs.items():
-            panel.plot([line["step"] for line in log], [line[name] for line in log], marker=".", label=variant)
-        panel.set(xlabel="step", ylabel=name.replace("_", " "))
-        panel.locator_params(axis="x", integer=True)
-    if logs:
-        panels[0, 0].legend()
-    return figure
