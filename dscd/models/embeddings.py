@@ -17,7 +17,7 @@ from .encoder import Encoder, batches
 from .hub import Checkpoint
 from .linear import best_precision
 
-# %% ../../nbs/models/embeddings.ipynb #42bd837a
+# %% ../../nbs/models/embeddings.ipynb #916f0eec
 class Embedder:
     "A sentence-transformers BERT with mean pooling."
 
@@ -25,7 +25,9 @@ class Embedder:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.tokenizer = checkpoint.tokenizer()
-        precision = replace(best_precision(), int8=False)  # in so narrow a model, rounding costs what it saves
+        precision = best_precision()
+        if precision.dtype == torch.bfloat16:  # in so narrow a model, rounding would then cost what it saves
+            precision = replace(precision, int8="")
         self.encoder = Encoder(checkpoint.file("config.json"), checkpoint.file("model.safetensors"), precision)
 
     @torch.inference_mode()

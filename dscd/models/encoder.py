@@ -5,11 +5,10 @@
 # %% auto #0
 __all__ = ['MAPS', 'distance_rows', 'skew', 'Layer', 'Encoder', 'batches']
 
-# %% ../../nbs/models/encoder.ipynb #df7fc48f
+# %% ../../nbs/models/encoder.ipynb #53741a2f
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from functools import cache
 from itertools import accumulate, chain
 from pathlib import Path
@@ -36,7 +35,7 @@ def skew(scores: Tensor) -> Tensor:
     heads, n, width = scores.shape
     return scores.contiguous().as_strided((heads, n, n), (n * width, width - 1, 1), n - 1)
 
-# %% ../../nbs/models/encoder.ipynb #0c17c11c
+# %% ../../nbs/models/encoder.ipynb #abf357fd
 MAPS = {"out": "attention.output.dense", "up": "intermediate.dense", "down": "output.dense"}
 
 
@@ -45,13 +44,9 @@ class Layer:
 
     def __init__(self, encoder: "Encoder", number: int, adapter: Mapping[str, Tensor]) -> None:
         self.encoder, self.prefix, precision = encoder, f"encoder.layer.{number}.", encoder.precision
-        names = [f"attention.self.{name}{'_proj' * encoder.relative}" for name in ("query", "key", "value")]
         self.maps: dict[str, Linear] = {}
-        for name, parts in {"qkv": names, **{name: [part] for name, part in MAPS.items()}}.items():
-            weight, bias = (
-                torch.cat([encoder.weights[f"{self.prefix}{part}.{kind}"] for part in parts])
-                for kind in ("weight", "bias")
-            )
+        for name in ("qkv", *MAPS):
+            weight, bias = self.stock(name, "weight"), self.stock(name, "bias")
             if name == "qkv" and encoder.relative:  # position terms come from the weights without the adapter
                 table = encoder.norm(precision(encoder.weights["encoder.rel_embeddings.weight"]), "encoder.")
                 self.positions = encoder.split_heads(functional.linear(table, precision(weight), precision(bias)))
@@ -59,7 +54,13 @@ class Layer:
                 weight = torch.addmm(
                     weight.float(), adapter[f"{number}.{name}.b"].float(), adapter[f"{number}.{name}.a"].float()
                 )
-            self.maps[name] = linear(weight, bias, replace(precision, int8=False) if name == "down" else precision)
+            self.maps[name] = linear(weight, bias, precision)
+
+    def stock(self, name: str, kind: str) -> Tensor:
+        "A map's weight or bias as the checkpoint has it."
+        three = [f"attention.self.{part}{'_proj' * self.encoder.relative}" for part in ("query", "key", "value")]
+        parts = three if name == "qkv" else [MAPS[name]]
+        return torch.cat([self.encoder.weights[f"{self.prefix}{part}.{kind}"] for part in parts])
 
     def attend(self, rows: Tensor) -> Tensor:
         query, key, value = self.encoder.split_heads(rows if self.encoder.relative else rows.float())  # as is fastest

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 
 from ..core.document import Document, Sentence
 
-# %% ../../nbs/pairs/claims.ipynb #df547f1b
+# %% ../../nbs/pairs/claims.ipynb #644fa561
 LEANS_BACK = {
     "en": re.compile(r"\W*(?:he|she|it|they|his|her|its|their|this|these|those|that)\b", re.I),
     "es": re.compile(
@@ -31,7 +31,7 @@ class Claim:
     lead: str = ""  # the start of the sentence before, where this one leans on it
 
 
-def opening(text: str, count: int = 12) -> str:
+def opening(text: str, count: int = 8) -> str:
     return " ".join(text.split()[:count])[: count * 12]
 
 # %% ../../nbs/pairs/claims.ipynb #6cf01705

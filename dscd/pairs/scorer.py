@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['EMBEDDERS', 'JUDGES', 'WEIGHTS_VERSION', 'THRESHOLD', 'Weights', 'shortlist', 'suspicion', 'Scored', 'Scorer']
 
-# %% ../../nbs/pairs/scorer.ipynb #d90f0c69
+# %% ../../nbs/pairs/scorer.ipynb #0cccd163
 import json
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -23,7 +23,7 @@ from ..core.files import write_atomic, write_json
 from ..models.embeddings import Embedder
 from ..models.entailment import Entailment, conflict
 from ..models.hub import Checkpoint
-from .candidates import INSIDE, Pool, likeness, prior, propose
+from .candidates import INSIDE, LENGTHS, Pool, likeness, prior, propose
 from .claims import Pair, claims
 
 # %% ../../nbs/pairs/scorer.ipynb #6e849114
@@ -73,12 +73,15 @@ class Weights:
         }
         return cls(ranker, tensors, tuple(settings["calibration"]))
 
-# %% ../../nbs/pairs/scorer.ipynb #1d857327
-def shortlist(rows: np.ndarray, ranker: Mapping[str, np.ndarray], sentences: int) -> np.ndarray:
+# %% ../../nbs/pairs/scorer.ipynb #fdb0f34c
+def shortlist(rows: np.ndarray, ranker: Mapping[str, np.ndarray], sentences: int, effort: float = 1) -> np.ndarray:
     "The positions of the pairs that the entailment model will read."
     order = np.argsort(-(prior(rows, ranker) + 2 * likeness(rows)), kind="stable")
-    inside = rows[order, INSIDE] > 0
-    return np.r_[order[~inside][: max(18, round(sentences / 2))], order[inside][: max(4, round(sentences / 10))]]
+    words, chosen = np.expm1(3 * rows[:, LENGTHS]).sum(axis=1), []
+    for inside, share in (0, 0.85), (1, 0.15):
+        kind = order[rows[order, INSIDE] == inside]
+        chosen.append(kind[words[kind].cumsum() - words[kind] < share * effort * 10 * max(sentences, 40)])
+    return np.concatenate(chosen)
 
 # %% ../../nbs/pairs/scorer.ipynb #ba357374
 def suspicion(conflicts: np.ndarray, rows: np.ndarray, sentences: int) -> np.ndarray:
