@@ -44,7 +44,7 @@ def test_the_laptop_profile_asks_for_sources_and_cuts_them(dscd_command, tmp_pat
     for number in range(10):
         (tmp_path / f"{number}.md").write_text("# Four reports\n\n" + "\n\n".join(TEXTS[number::10]))
     done = dscd_command(*command, "-p", "sources", ".")
-    assert done.returncode == 0 and "too few sources for 300" in done.stderr, done.stderr
+    assert done.returncode == 0 and "too few sources for 280" in done.stderr, done.stderr
     saved = tmp_path / "outputs" / "laptop" / "sources.jsonl"
     records = read_jsonl(saved)
     assert {len(parse(record["text"]).sentences) for record in records} <= set(range(6, 11))

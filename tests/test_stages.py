@@ -239,12 +239,26 @@ def test_a_users_prompt_replaces_ours(run, server, tmp_path):
     assert len(server.bodies) == 8 and all(prompt_of(body).startswith("Give me") for body in server.bodies)
 
 
-def failures(profile, **given):
-    job = make_job(profile, None, "synthesize", "distill", given)
-    return [check.text for stage in job.stages for check in checks(job, stage) if not check.ok]
+@pytest.fixture
+def failures(tmp_path):
+    "The failed checks of the three stages, with a fluency model that needs no hub."
+    for name in "config.json", "model.safetensors":
+        (tmp_path / name).touch()
+
+    def run(profile, **given):
+        job = make_job(profile, None, "synthesize", "distill", {"perplexity_model": str(tmp_path)} | given)
+        return [check.text for stage in job.stages for check in checks(job, stage) if not check.ok]
+
+    return run
 
 
-def test_preflight_names_what_is_missing_and_sends_nothing(server, monkeypatch):
+@pytest.mark.parametrize("given", [{"perplexity_model": "./gone"}, {"teacher": "local", "teacher_model": "./gone"}])
+def test_a_missing_local_model_is_found_before_any_edit_is_paid_for(failures, given):
+    [complaint] = failures("smoke", **given)
+    assert complaint.startswith("./gone is not a folder with a model")
+
+
+def test_preflight_names_what_is_missing_and_sends_nothing(failures, server, monkeypatch):
     monkeypatch.delenv("DSCD_API_KEY", raising=False)
     assert failures("smoke") == failures("laptop") == []
     roles = ("editor", "verifier", "teacher")

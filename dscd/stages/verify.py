@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['READS', 'WRITES', 'PROMPTS', 'Score', 'with_ratios', 'judged', 'screen', 'verify', 'inputs', 'preflight']
 
-# %% ../../nbs/stages/03_verify.ipynb #7f361880
+# %% ../../nbs/stages/03_verify.ipynb #c7cead3f
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from ..core.errors import DscdError, require
 from ..core.files import write_json, write_jsonl
 from ..core.resources import resource
 from ..models.perplexity import Perplexity
-from .roles import Parameters, at_least, model_name, open_role, prompt_files, role_checks
+from .roles import Parameters, at_least, model_check, model_name, open_role, prompt_files, role_checks
 from .run import Check, attempt
 from ..training.audit import audit
 from ..training.funnel import KEPT, Funnel
@@ -78,7 +78,7 @@ def screen(
         funnel.count(label(record), KEPT if id in passed else faults[id])
     return [passed[id] for id in documents if id in passed], ratios
 
-# %% ../../nbs/stages/03_verify.ipynb #d35c366b
+# %% ../../nbs/stages/03_verify.ipynb #826d7290
 def verify(folder: Path, parameters: Parameters) -> dict[str, Any]:
     "Write this stage's files, and return the counts."
     _settings(parameters)
@@ -122,4 +122,5 @@ def inputs(parameters: Parameters) -> list[Path]:
 
 def preflight(parameters: Parameters) -> list[Check]:
     fluency = f"fluency: {parameters['perplexity_model']} on this machine, theta {parameters['theta']}"
-    return [attempt(fluency, lambda: _settings(parameters)), *role_checks("verifier", parameters, PROMPTS)]
+    access = [model_check(parameters["perplexity_model"])] if parameters["perplexity_model"] else []
+    return [attempt(fluency, lambda: _settings(parameters)), *access, *role_checks("verifier", parameters, PROMPTS)]
