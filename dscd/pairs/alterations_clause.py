@@ -5,14 +5,15 @@
 # %% auto #0
 __all__ = ['Clause', 'statement', 'is_main_verb', 'first_predicate', 'main_clause']
 
-# %% ../../nbs/pairs/alterations_clause.ipynb #683ddd3f
+# %% ../../nbs/pairs/alterations_clause.ipynb #d25aee97
 import re
 from dataclasses import dataclass
 
 from ..core.words import FUNCTION_WORDS, NUMBER
-from .alterations_lexicon import LEXICONS, Lexicon
+from .alterations_language import Lexicon
+from .alterations_lexicon import LEXICONS
 
-# %% ../../nbs/pairs/alterations_clause.ipynb #0ff224c1
+# %% ../../nbs/pairs/alterations_clause.ipynb #b99a8eeb
 @dataclass(frozen=True)
 class Clause:
     "A statement that can stand as a sentence."
@@ -24,14 +25,18 @@ class Clause:
 
     @property
     def text(self) -> str:
-        text = f"{self.opener}{self.subject} {self.predicate}."
+        text = f"{self.opener}{self.subject} {self.predicate}.".lstrip()
         return text[0].upper() + text[1:]
 
-# %% ../../nbs/pairs/alterations_clause.ipynb #13c7ed55
+# %% ../../nbs/pairs/alterations_clause.ipynb #416b8617
 def statement(sentence: str, lexicon: Lexicon) -> str | None:
     "The words of a plain statement, without its full stop."
     text = re.sub(r" \([^()]*\)| ?\[\d+\]", "", sentence).replace("’", "'")
-    if not text[:1].isupper() or not re.search(r"[a-z\d%]\.$|[A-Z]{2}\.$", text) or re.search(r"\.\w\.$", text):
+    if (
+        not text[:1].isupper()
+        or not re.search(rf"[{lexicon.last_letters}\d%]\.$|[A-Z]{{2}}\.$", text)
+        or re.search(r"\.\w\.$", text)
+    ):
         return None
     return None if re.search(lexicon.hedges, text, re.I) else re.sub(lexicon.fillers, "", text[:-1])
 
