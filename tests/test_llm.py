@@ -88,7 +88,8 @@ def test_a_second_look_drops_one_finding_and_explains_the_other(check, server):
     server.script = script
     code, report = check("--verify")
     assert (code, len(server.bodies)) == (1, 3)
-    assert [finding["explanation"] for finding in report["findings"]] == ["Two opening times."]
+    [finding] = report["findings"]
+    assert finding["type"] == "numeric" and finding["explanation"].endswith(". Two opening times.")
 
 
 def test_a_long_document_is_read_whole_and_its_ends_meet(check, server):

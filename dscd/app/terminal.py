@@ -17,7 +17,7 @@ def printable(text: str) -> str:
     unsafe = r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
     return re.sub(unsafe, lambda match: match[0].encode("unicode_escape").decode(), text)
 
-# %% ../../nbs/app/terminal.ipynb #0967290a
+# %% ../../nbs/app/terminal.ipynb #511b3712
 def render_finding(path: str, finding: Finding, width: int = 100) -> str:
     first, gutter = finding.evidence[0], len(str(max(sentence.line for sentence in finding.evidence)))
     lines = [printable(f"{path}:{first.line}:{first.column}: contradiction (score {finding.score:.2f})")]
@@ -26,9 +26,9 @@ def render_finding(path: str, finding: Finding, width: int = 100) -> str:
         lines += textwrap.wrap(
             printable(sentence.plain), width, initial_indent=opening, subsequent_indent=rest, break_on_hyphens=False
         )
-    if finding.explanation:
+    if finding.type or finding.explanation:
         opening = f"  {'':>{gutter}} = "
-        why = printable(textwrap.shorten(finding.explanation, 400))
+        why = printable(textwrap.shorten(": ".join(filter(None, (finding.type, finding.explanation))), 400))
         lines += textwrap.wrap(why, width, initial_indent=opening, subsequent_indent=" " * len(opening))
     return "\n".join(lines)
 

@@ -5,16 +5,17 @@
 # %% auto #0
 __all__ = ['Finding', 'Trace', 'Report']
 
-# %% ../../nbs/core/report.ipynb #c70c6716
+# %% ../../nbs/core/report.ipynb #6827ee28
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from html import escape
+from itertools import zip_longest
 from typing import Any, Literal
 
 from .answer import Answer, parse_answer
 from .document import Sentence
 
-# %% ../../nbs/core/report.ipynb #e03584fb
+# %% ../../nbs/core/report.ipynb #3816b173
 @dataclass(frozen=True)
 class Finding:
     "One contradiction."
@@ -23,11 +24,25 @@ class Finding:
     evidence: tuple[Sentence, ...]
     type: str | None = None
     explanation: str | None = None
+    marks: tuple[
+        tuple[tuple[int, int], ...], ...
+    ] = ()  # for each sentence, its clashing words as spans of the document
 
     def to_json(self) -> dict[str, Any]:
         keys = ("text", "start", "end", "line", "column", "page")
-        evidence = [{key: getattr(sentence, key) for key in keys} for sentence in self.evidence]
+        evidence = [
+            {key: getattr(sentence, key) for key in keys}
+            | {"marks": [{"start": start, "end": end} for start, end in spans]}
+            for sentence, spans in zip_longest(self.evidence, self.marks, fillvalue=())
+        ]
         return {"score": round(self.score, 4), "type": self.type, "explanation": self.explanation, "evidence": evidence}
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> "Finding":
+        quotes = [dict(quote) for quote in saved["evidence"]]
+        marks = tuple(tuple((mark["start"], mark["end"]) for mark in quote.pop("marks")) for quote in quotes)
+        evidence = tuple(Sentence(**quote, plain=quote["text"]) for quote in quotes)
+        return cls(saved["score"], evidence, saved["type"], saved["explanation"], marks)
 
 # %% ../../nbs/core/report.ipynb #99f723e2
 @dataclass(frozen=True)
@@ -52,7 +67,7 @@ class Trace:
         answer = parse_answer(f"<think>{self.reasoning}</think>{self.text}" if apart else self.text)
         return replace(answer, verdict=None, strict=False) if self.cut_off or self.error is not None else answer
 
-# %% ../../nbs/core/report.ipynb #df4479ef
+# %% ../../nbs/core/report.ipynb #51816295
 @dataclass(frozen=True)
 class Report:
     "The result for one document, with the best finding first."
@@ -91,7 +106,8 @@ class Report:
         items = ""
         for finding in self.findings:
             quotes = (f"<blockquote>line {s.line}: {escape(s.plain)}</blockquote>" for s in finding.evidence)
-            items += f"<li>score {finding.score:.2f}{''.join(quotes)}</li>"
+            about = ", ".join(filter(None, (f"score {finding.score:.2f}", finding.type, finding.explanation)))
+            items += f"<li>{escape(about)}{''.join(quotes)}</li>"
         summary = f"<b>{escape(self.path)}</b>: {escape(self.error or self.status)}"
         why = (
             f"<details><summary>reasoning</summary><pre>{escape(self.reasoning)}</pre></details>"

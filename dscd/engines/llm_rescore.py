@@ -5,12 +5,11 @@
 # %% auto #0
 __all__ = ['saved_report', 'rescore']
 
-# %% ../../nbs/engines/llm_rescore.ipynb #ecad1b0f
+# %% ../../nbs/engines/llm_rescore.ipynb #4fb01953
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..core.document import Sentence
 from ..core.errors import DscdError, first_line
 from ..core.example import Example
 from ..core.files import file_hash
@@ -22,14 +21,11 @@ from ..scoring.evaluation import ITEMS_FILE, Evaluation, load
 from ..scoring.evidence import Matcher
 from ..scoring.outcomes import passes_of
 
-# %% ../../nbs/engines/llm_rescore.ipynb #2906ca7d
+# %% ../../nbs/engines/llm_rescore.ipynb #cd35279d
 def saved_report(line: dict[str, Any], example: Example, verify: bool = False) -> Report:
     "The report of one line of a per-item file."
     if not line["answers"]:
-        findings = tuple(
-            Finding(**found | {"evidence": tuple(Sentence(**one, plain=one["text"]) for one in found["evidence"])})
-            for found in line["report"]["findings"]
-        )
+        findings = tuple(map(Finding.from_json, line["report"]["findings"]))
         return Report(example.id, findings, line["score"] or 0.0, line["report"]["error"])
     raws: list[dict[str, Any]] = [
         {key: tuple(v) if isinstance(v, list) else v for key, v in kept["raw"].items()} for kept in line["answers"]

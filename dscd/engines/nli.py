@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['same_contradiction', 'distinct', 'NliEngine']
 
-# %% ../../nbs/engines/nli.ipynb #cd4ee91f
+# %% ../../nbs/engines/nli.ipynb #688ca6a2
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -19,6 +19,7 @@ from ..core.files import file_hash
 from ..core.report import Finding, Report
 from ..core.resources import resource
 from ..pairs.claims import Claim, Pair
+from ..pairs.explain import explained
 from ..pairs.scorer import EMBEDDERS, JUDGES, THRESHOLD, Scored, Scorer, Weights
 
 # %% ../../nbs/engines/nli.ipynb #57a3e16a
@@ -39,7 +40,7 @@ def distinct(scored: Iterable[Scored], meaning: Mapping[Claim, np.ndarray]) -> l
             kept.append(candidate)
     return kept
 
-# %% ../../nbs/engines/nli.ipynb #aec1e79b
+# %% ../../nbs/engines/nli.ipynb #216f1318
 class NliEngine:
     "Finds contradictions between sentences, and between the clauses of one."
 
@@ -69,7 +70,7 @@ class NliEngine:
         pool = scorer.pool(document)
         scored: Sequence[Scored] = scorer.score(pool, len(document.sentences))
         kept = distinct((each for each in scored if each.score >= self.threshold), pool.meaning)
-        findings = tuple(Finding(each.score, each.pair.evidence) for each in kept)
+        findings = tuple(explained(Finding(each.score, each.pair.evidence), document.language) for each in kept)
         return Report(document.path, findings, scored[0].score if scored else 0.0)
 
     def check(self, documents: Iterable[Document]) -> Iterator[Report]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['YEAR', 'Quantity', 'number', 'quantities', 'comparable', 'clash', 'agree']
 
-# %% ../../nbs/pairs/quantities.ipynb #5b10a51a
+# %% ../../nbs/pairs/quantities.ipynb #427a5b06
 import math
 import re
 from collections.abc import Iterator
@@ -13,7 +13,18 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from ..core.words import FUNCTION_WORDS
-from .quantities_words import HEDGES, MONTHS, MULTITUDES, NUMERALS, ORDINALS, SCALES, UNITS, WEEKDAYS, any_of
+from dscd.pairs.quantities_words import (
+    HEDGES,
+    MONTHS,
+    MULTITUDES,
+    NUMERALS,
+    ORDINALS,
+    SCALES,
+    SHARES,
+    UNITS,
+    WEEKDAYS,
+    any_of,
+)
 
 # %% ../../nbs/pairs/quantities.ipynb #e08fb26f
 @dataclass(frozen=True)
@@ -62,7 +73,7 @@ def number(text: str, language: str) -> tuple[float, float]:
     value = sum(parts or [1])
     return value, min(place / 2, value / 20) if value >= 1000 or place < 1 else 0
 
-# %% ../../nbs/pairs/quantities.ipynb #45558a23
+# %% ../../nbs/pairs/quantities.ipynb #10c62e51
 @cache
 def _amount_pattern(language: str) -> re.Pattern[str]:
     numerals, scale, unit = NUMERALS[language], any_of(SCALES[language]), any_of(UNITS) + r"(?!\w)"
@@ -74,7 +85,7 @@ def _amount_pattern(language: str) -> re.Pattern[str]:
     digits = rf"(?>{_DIGITS})(?: ?{scale}\b)*"
     article = rf"(?:half an?|medi[oa]|(?:(?<=within )|(?<=for )|(?<=after )|(?(hedge)|(?!)))an?)(?=[ -]{unit})"
     return re.compile(
-        rf"(?<![\w.,/])(?<![^\W\d]-)(?:(?P<hedge>{any_of(HEDGES)}) )?(?P<between>between |entre )?"
+        rf"(?<![\w.,/])(?<![^\W\d]-)(?:(?<!go )(?<!goes )(?<!went )(?<!gone )(?P<hedge>{any_of(HEDGES)}) )?(?P<between>between |entre )?"
         rf"(?P<aged>aged? (?:of )?)?(?P<currency>(?:us)?[$€£¥] ?|(?:usd|eur|gbp) )?(?P<minus>(?<![\w%-])[-−](?=\d))?"
         rf"(?P<first>(?(currency)(?>{_DIGITS})(?:k|m|bn)\b|(?!))|{digits}|{spelt}|{article})"
         rf"(?:(?(between) (?:and|y) |(?:[-–]| to | a (?=\d)))[$€£¥]?(?P<second>{digits}|{spelt}))?"
@@ -102,7 +113,7 @@ def _noun(text: str, end: int, language: str) -> str:
     after = re.match(r"(?:[ -](?:de |of )?)([^\W\d]+)", text[end : end + 40])
     return after[1].lower() if after and after[1].lower() not in FUNCTION_WORDS[language] else ""
 
-# %% ../../nbs/pairs/quantities.ipynb #86eafeab
+# %% ../../nbs/pairs/quantities.ipynb #53c40a09
 def _amount(match: re.Match[str], language: str) -> Quantity | None:
     name = match["currency"] or match["unit"] or ("year" if match["aged"] else "")
     unit, size = UNITS.get(name.lower().strip(), ("count", 1))
@@ -140,9 +151,19 @@ def _amounts(text: str, language: str) -> Iterator[Quantity]:
         size = MULTITUDES[language][match[0].lower()]
         noun = _noun(text, match.end(), language)
         yield Quantity(match[0], *match.span(), "count", 3 * size, 1.5 * size, 20 * size, "about", noun=noun)
-    for match in re.finditer(r"\b(?:twice|(?<!at )once(?= (?:a|an|per|every|daily)\b))\b", text, re.I):
-        times = 1 + (match[0].lower() == "twice")
-        yield Quantity(match[0], *match.span(), "count", times, times, times, noun="times")
+
+
+def _idioms(text: str, language: str) -> Iterator[Quantity]:
+    "Amounts without a numeral: twice, a single, a third of."
+    for match in re.finditer(
+        r"\b(?:twice|(?<=only )once|(?<!at )once(?= (?:a|an|per|every|daily)\b)|a single)\b", text, re.I
+    ):
+        count = 1 + (match[0].lower() == "twice")
+        noun = _noun(text, match.end(), language) if " " in match[0] else "times"
+        yield Quantity(match[0], *match.span(), "count", count, count, count, noun=noun)
+    for match in re.finditer(rf"\b(?:({any_of(HEDGES)}) )?({any_of(SHARES)})(?= (?:of|the|del?)\b)", text, re.I):
+        share, hedge = SHARES[match[2].lower()], HEDGES.get((match[1] or "").lower(), "")
+        yield Quantity(match[0], *match.span(), "percent", share, *_reach(share, 2, hedge), hedge)
 
 # %% ../../nbs/pairs/quantities.ipynb #9669326f
 YEAR = 12 * 31
@@ -230,14 +251,14 @@ def _ordinals(text: str, language: str) -> Iterator[Quantity]:
         place = int(match[1] or ORDINALS[language][match[0].lower()])
         yield Quantity(match[0], *match.span(), "ordinal", place, place, place, noun=_noun(text, match.end(), language))
 
-# %% ../../nbs/pairs/quantities.ipynb #bc124dd6
+# %% ../../nbs/pairs/quantities.ipynb #df4a4e74
 def quantities(text: str, language: str = "en") -> list[Quantity]:
     "The amounts, dates and times of a text, in order. In a language other than Spanish, English words are looked for."
     language, found = language if language in NUMERALS else "en", []
     rest = re.sub(
         r"[\u0130\u0131\u017f\u212a\s]", lambda match: " " if match[0].isspace() else "_", text
     )  # letters that re.I folds oddly
-    for reader in _dates, _times, _years, _amounts, _ordinals:
+    for reader in _dates, _times, _years, _idioms, _amounts, _ordinals:
         for each in list(reader(rest, language)):
             if "\0" not in rest[each.start : each.end]:
                 each = _opened(each, rest)
@@ -261,7 +282,7 @@ def comparable(a: Quantity, b: Quantity) -> bool:
     "Do they measure in one dimension?"
     return _aligned(a, b) is not None
 
-# %% ../../nbs/pairs/quantities.ipynb #b7522caa
+# %% ../../nbs/pairs/quantities.ipynb #ac295aeb
 def clash(a: Quantity, b: Quantity) -> bool:
     "Is it impossible that both are right about one thing?"
     if (pair := _aligned(a, b)) is None:
@@ -272,7 +293,7 @@ def clash(a: Quantity, b: Quantity) -> bool:
         return max(abs(a.low - b.low), abs(a.high - b.high)) > slack
     if a.hedge == b.hedge and a.hedge in ("at least", "at most"):
         return abs(a.value - b.value) > slack
-    if {a.hedge, b.hedge} == {"above", "below"}:
+    if {a.hedge, b.hedge} <= {"above", "below"}:
         return max(a.low, b.low) > min(a.high, b.high)
     return not any(one.low - slack <= other.value <= one.high + slack for one, other in ((a, b), (b, a)))
 
