@@ -19,17 +19,19 @@ _NOUN_LIKE = frozenset(row.finite[0] for row in VERBS.values() if row.finite[0].
 _NOUN_LIKE |= word_set("debate hace")
 _DENIALS = {start: f"no {start}" for start in _FINITE | _CLITICS}
 
-# %% ../../nbs/pairs/alterations_spanish.ipynb #e0c387dc
+# %% ../../nbs/pairs/alterations_spanish.ipynb #1dfc8600
 _CAPITAL = "[A-ZÁÉÍÓÚÑ]"
 _ARTICLE = any_of("el la los las un una su sus")
-_PREPOSITION = any_of("a al de del en por para con sin sobre tras ante contra desde hasta entre durante como")
+_PREPOSITION = any_of(
+    "a al de del en por para con sin sobre tras ante contra desde hasta entre durante como bajo mediante"
+)
 _OBJECT = rf" (?!que\b|{_PREPOSITION})"
 _ANTONYMS = (
     (
         opposite_verbs("""aprobar>rechazar aceptar/rechazar confirmar/desmentir permitir/prohibir autorizar>prohibir
         negar>admitir ratificar>rechazar avalar>rechazar respaldar>rechazar apoyar>rechazar condenar>aplaudir lamentar>celebrar
         aumentar/reducir incrementar>reducir elevar>reducir ampliar>reducir mejorar/empeorar facilitar/dificultar
-        fortalecer/debilitar acelerar/frenar impulsar>frenar comprar/vender revelar/ocultar difundir>ocultar
+        fortalecer/debilitar acelerar/frenar impulsar>frenar comprar/vender
         cancelar>mantener suspender>reanudar eliminar>mantener descartar>confirmar prevenir>provocar evitar>provocar
         construir/destruir inaugurar>cerrar incluir>excluir recomendar>desaconsejar cumplir>incumplir
         violar>cumplir publicar>ocultar exhibir>ocultar aliviar/agravar impedir>permitir"""),
@@ -61,7 +63,7 @@ _ANTONYMS = (
     ),
     (
         opposite_verbs("contar_con>carecer_de disponer_de>carecer_de"),
-        r" (?!\d|más\b|menos\b|que\b|l[ao]s?\b|el\b)(?!.*\d)",
+        r" (?!\d|más\b|menos\b|que\b|l[ao]s?\b|el\b)(?!.*(?:\d| con ))",
     ),
     (
         opposite_verbs("acudir_a>faltar_a asistir_a>faltar_a"),
@@ -71,10 +73,6 @@ _ANTONYMS = (
     (
         opposite_verbs("subir/bajar aumentar/disminuir crecer/caer descender>subir"),
         r" (?:en |un )?\d(?!.* al?\b)| (?:\w+ )?(?:precio|salario)",
-    ),
-    (
-        opposite_verbs("llegar_a>salir_de arribar_a>salir_de ingresar_a>salir_de"),
-        rf" (?:la )?(?:{_CAPITAL}|país|hospital|prisión)",
     ),
     (opposite_verbs("vencer_a>perder_ante derrotar_a>perder_ante"), f" {_CAPITAL}"),
     (opposite_verbs("nacer/morir fallecer>nacer"), r" (?:en|el) \d(?!.*\b(?:por|causa|tras|años)\b)"),
@@ -132,7 +130,7 @@ def expand(predicate: str) -> str:
 def spanish_join(before: str, words: str) -> str:
     return contract(before + words)
 
-# %% ../../nbs/pairs/alterations_spanish.ipynb #7365557b
+# %% ../../nbs/pairs/alterations_spanish.ipynb #d11ce1cc
 SAYING = """dijo dice dicen dijeron asegura aseguró aseguraron afirma afirmó afirmaron señala señaló señalaron explica explicó
 explicaron indica indicó indicaron informa informó informaron agregó añadió comentó destacó declaró apuntó sostuvo advirtió
 precisó detalló subrayó recordó aclaró consideró mencionó expresó concluyó escribió"""
@@ -147,7 +145,7 @@ SPANISH = Lexicon(
     vague=r"\.\.$|\bentre (?:el|la) (?!.* [ye] )|\b"
     + any_of("""algun\\w+ algún algo alguien much[oa]s? vari[oa]s poc[oa]s? ciert[oa]s? divers[oa]s a_veces suelen? casi apenas
     quizás? tal_vez probablemente posiblemente generalmente s[oó]lo solamente únicamente incluso aún todavía ya siempre tan tanto
-    también además sí pero sino o otr[oa]s? ahora aquí así pueden? pued[ae]n? podr\\w+ pud\\w+ deb[eií]\\w* \\w+rían? parecen? creen?
+    también además hasta sí pero sino o otr[oa]s? ahora aquí así pueden? pued[ae]n? podr\\w+ pud\\w+ deb[eií]\\w* \\w+rían? parecen? creen?
     me te nos yo mis? tus? nuestr\\w+ \\w+[aei]mos es[eao]s? esto ello sea"""),
     fillers=r"^(?:Sin embargo|Además|Asimismo|Por su parte|Por otro lado|Por otra parte|En tanto|No obstante|De hecho|Mientras tanto|Finalmente|Pero),? | también(?= )",
     opener=rf"(?:En (?:{_MONTH} de )?\d{{4}}|(?:El|Este) (?:pasado )?(?:{_DAY}|\d\d? de {_MONTH}(?: de \d{{4}})?)),? ",
@@ -160,11 +158,11 @@ SPANISH = Lexicon(
         r";|, "
         + any_of("""y pero que quien quienes donde cuando mientras aunque porque pues ya_que lo_que lo_cual con tras en por para
         luego después debido así cuy[oa]s? además incluso a al sin como pese entre desde durante un una el la los las \\w+ndo""")
-        + rf"| (?:y|pero) (?:no |que |luego |\w+mente )?{_VERB}| (?:porque|ya que|debido a que|luego de que|mientras|después de que) "
+        + rf"| (?:y|pero) (?:no |que |luego |\w+mente )?{_VERB}| (?:y que|porque|ya que|debido a que|luego de que|mientras|después de que) "
     ),
     coordinate=r";|,? (?:y|pero|que) ",
     negations=_DENIALS | {denial: plain for plain, denial in _DENIALS.items()},
-    needs_negation=r"\b" + any_of("hasta más_que en_absoluto necesariamente alguno alguna") + r"|^ .*\bpor\b",
+    needs_negation=r"\b" + any_of("más_que en_absoluto necesariamente alguno alguna") + r"|^ .*\bpor\b",
     linking=r"(?:(?:se compromete a|se|les?|han?|habían?|sido|es|son|fue|fueron|serán?|eran?|muy|resulta|resultó) )*",
     antonyms=_ANTONYMS,
     numerals=_NUMERALS,

@@ -31,14 +31,13 @@ def headline_clause(headline: str) -> Clause | None:
     clause = main_clause(f"Él {first.lower()} {rest}", "es")
     return clause and replace(clause, subject="")
 
-# %% ../../nbs/pairs/headlines.ipynb #9722cbc8
+# %% ../../nbs/pairs/headlines.ipynb #095f04a7
 def body_clause(sentence: str) -> Clause | None:
     "The main clause of a sentence, or of what the sentence reports."
     saying = any_of(SAYING)
     text = re.sub(rf", (?:{saying}|según|de acuerdo con)[^,]*\.$", ".", sentence)
-    if (lead := re.match(rf"(.*?)\b{saying} que (?=(?:el|la|los|las) |[A-Z])", text)) and not NEGATION["es"].search(
-        lead[1]
-    ):
+    lead = re.match(rf"(.*?)\b{saying} que (?=(?:el|la|los|las) |[A-Z])", text)
+    if lead and not NEGATION["es"].search(lead[1]) and not re.search(r"\b(?:que|quien|quienes|si)\b", lead[1], re.I):
         text = text[lead.end()].upper() + text[lead.end() + 1 :]
     return main_clause(text, "es")
 
