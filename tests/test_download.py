@@ -4,9 +4,11 @@ import argparse
 import hashlib
 import io
 import json
+import shutil
 import threading
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
 
 import pyarrow
 import pytest
@@ -15,7 +17,9 @@ from pyarrow import parquet
 from dscd.app import data, evaluate
 from dscd.core.errors import DscdError
 from dscd.reading.corpus import read_corpus
-from dscd.reading.download import DATA_SETS, blob_id
+from dscd.reading.download import ARCHIVES, DATA_SETS, blob_id, downloaded, installed
+from dscd.reading.rte import RTE_FILES, read_rte
+from dscd.reading.spanish import read_es_contradiction, read_inferences
 from dscd.stages.sources import locate
 
 CONTENT = json.dumps({"pos": {}, "neg": {"1": {"text": "The shop is open."}}}).encode()
@@ -186,3 +190,93 @@ def test_a_changed_layout_on_the_hub_is_named(server, change, message):
     publish(server, **change)
     with pytest.raises(DscdError, match=message):
         get(server, name="repliqa")
+
+
+def serve(server, monkeypatch, name, content):
+    "Makes `content` every published file of a set on GitHub."
+    entry = DATA_SETS[name]
+    monkeypatch.setitem(DATA_SETS, name, replace(entry, files=dict.fromkeys(entry.files, blob_id(content))))
+    server.files |= {f"/{entry.repository}/{entry.commit}/{file}": content for file in entry.files}
+
+
+def test_rte_gives_the_files_that_the_study_reads(server, monkeypatch):
+    serve(server, monkeypatch, "rte", b'<all><pair entailment="NO"><t>Yes.</t><h>No.</h></pair></all>')
+    get(server, name="rte")
+    assert {path.name for path in downloaded("rte")} == set(RTE_FILES.values())
+    assert all(read_rte(path)[0].contradiction for path in downloaded("rte"))
+
+
+def test_es_contradiction_gives_train_and_then_test(server, monkeypatch):
+    record = {
+        "headline": "Baja el pan",
+        "body": "El pan subió.",
+        "label": "Contradiction",
+        "label_contradiction": "ant",
+    }
+    serve(server, monkeypatch, "es-contradiction", json.dumps(record).encode())
+    get(server, name="es-contradiction")
+    train, test = downloaded("es-contradiction")
+    assert "train" in train.name and "test" in test.name
+    assert read_es_contradiction(test)[0].headline == "Baja el pan"
+
+
+def test_xnli_gives_the_spanish_rows_of_each_split(server):
+    commit, siblings, splits = "c1" * 20, [], ("train", "validation", "test")
+    for name in (
+        f"{language}/{split}-00000-of-00001.parquet" for language in ("all_languages", "es") for split in splits
+    ):
+        table = pyarrow.table({"premise": [name], "hypothesis": ["No llovió."], "label": [2]})
+        parquet.write_table(table, buffer := io.BytesIO())
+        content = server.files[f"/datasets/facebook/xnli/resolve/{commit}/{name}"] = buffer.getvalue()
+        lfs = {"size": len(content), "sha256": hashlib.sha256(content).hexdigest(), "pointerSize": 130}
+        siblings.append({"rfilename": name, "lfs": lfs})
+    listing = json.dumps({"id": "facebook/xnli", "sha": commit, "siblings": siblings}).encode()
+    server.files |= {f"/api/datasets/facebook/xnli?blobs={spelling}": listing for spelling in ("True", "true")}
+    get(server, name="xnli")
+    assert [[(pair.body, pair.label) for pair in read_inferences(path)] for path in downloaded("xnli")] == [
+        [(f"es/{split}-00000-of-00001.parquet", "contradiction")] for split in splits
+    ]
+
+
+@pytest.fixture(params=ARCHIVES)
+def archive(request, server, monkeypatch, tmp_path_factory):
+    "The name of the parser or of WordNet, on a machine without it, and a small archive of it on the server."
+    name, top = request.param, tmp_path_factory.mktemp("archive")
+    entry, folder = ARCHIVES[name], top / "tree" / ARCHIVES[name].folder
+    (folder / "inner").mkdir(parents=True)
+    for path in folder / entry.sign, folder / "inner/model", top / "tree/other.py":
+        path.write_text("published")
+    content = Path(shutil.make_archive(top / "a", "zip" if name == "parser" else "gztar", top / "tree")).read_bytes()
+    server.files[f"/{entry.path}"] = content
+    monkeypatch.delenv(f"DSCD_{name.upper()}", raising=False)
+    monkeypatch.setitem(ARCHIVES, name, replace(entry, sha256=hashlib.sha256(content).hexdigest(), system=top / "none"))
+    return name
+
+
+def test_an_archive_is_unpacked_where_the_engine_looks_and_repaired_without_a_download(server, archive, capsys):
+    with pytest.raises(DscdError, match=f"run dscd data get {archive}"):
+        installed(archive)
+    get(server, name=archive)
+    folder = installed(archive)
+    assert capsys.readouterr().out == f"{folder}\n"
+    (folder / "inner/model").write_text("damaged")
+    get(server, name=archive)
+    assert (folder / "inner/model").read_text() == "published"
+    assert len(server.requests) == 1 and not list(folder.rglob("*.py"))
+
+
+def test_an_archive_in_a_named_folder_keeps_the_users_edits(server, archive, tmp_path, monkeypatch):
+    get(server, "--output", tmp_path / "mine", name=archive)
+    monkeypatch.setenv(f"DSCD_{archive.upper()}", str(tmp_path / "mine"))
+    (edited := installed(archive) / "inner/model").write_text("my edits")
+    with pytest.raises(DscdError, match="is not the published file"):
+        get(server, "--output", tmp_path / "mine", name=archive)
+    assert edited.read_text() == "my edits"
+
+
+@pytest.mark.parametrize("fault", [404, "cut off", "another file"])
+def test_a_failed_archive_leaves_nothing(server, archive, tmp_path, fault):
+    server.fault = fault
+    with pytest.raises(DscdError, match="cannot download|not give the published file"):
+        get(server, name=archive)
+    assert files_in(tmp_path) == []
