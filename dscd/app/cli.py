@@ -17,9 +17,10 @@ import dscd
 from .terminal import printable
 from ..core.errors import DscdError, first_line
 
-# %% ../../nbs/app/cli.ipynb #23e8ddd9
+# %% ../../nbs/app/cli.ipynb #0210ec73
 COMMANDS = {
     "check": "find contradictions in documents",
+    "compare": "say whether one text contradicts another",
     "evaluate": "measure an engine on labelled documents",
     "data": "download a data set",
     "pipeline": "make training data, train a detector and evaluate it",

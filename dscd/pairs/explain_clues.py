@@ -17,7 +17,7 @@ from ..core.words import FUNCTION_WORDS
 from .explain_words import DENIAL, FILLERS, UNDOING, alike, opposite, root
 from .quantities import Quantity, agree, clash, comparable, quantities
 
-# %% ../../nbs/pairs/explain_clues.ipynb #0967dc02
+# %% ../../nbs/pairs/explain_clues.ipynb #f1c74b95
 Span = tuple[int, int]
 _CLAUSE_END = re.compile(
     r"[;:()—]|[,.!?](?!\w)|\b(?:but|because|although|while|when|and|pero|sino|porque|aunque|cuando|y)\b|$"
@@ -41,7 +41,7 @@ class Reading:
         self.denials = [match.span() for match in DENIAL[language].finditer(text)]
         self.undoings = [match.span() for match in UNDOING[language].finditer(text)]
         empty = FUNCTION_WORDS[language] - {"más"} | FILLERS[language]
-        self.tokens = list(re.finditer(r"\d+(?:[.,]\d+)+|\w+(?:['’]\w+)?", text))
+        self.tokens = list(re.finditer(r"\d+(?:[.,]\d+)+|(?:[A-Z]\.){2,}|\w+(?:['’]\w+)?", text))
         self.words = [
             Word(root(token[0], language), *token.span())
             for token in self.tokens
@@ -78,7 +78,7 @@ def company(a: Reading, here: Span, b: Reading, there: Span) -> float:
     near, far = (len(a.around(here, count) & b.around(there, count)) for count in (1, 4))
     return min(2, 0.4 * near + 0.35 * far)
 
-# %% ../../nbs/pairs/explain_clues.ipynb #670b2e0d
+# %% ../../nbs/pairs/explain_clues.ipynb #f35af8e2
 _CALENDAR = {"date", "day of year", "weekday", "ordinal"}
 
 
@@ -95,13 +95,15 @@ def numeric(a: Reading, b: Reading) -> Iterator[Clue]:
         new = (one in own) + (other in others)
         bare = any(each.unit == "count" and not each.noun for each in (one, other))  # its unit may go without saying
         elided = bare and not {one.unit, other.unit} & _CALENDAR and one.value / one.size != other.value / other.size
-        if not new or not (comparable(one, other) or elided) or agree(one, other):
+        low, high = sorted((one, other), key=lambda each: each.value)
+        beyond = (low.unit, high.unit) == ("count", "ordinal") and low.high < high.value  # the third of two
+        if not new or not (comparable(one, other) or elided or beyond) or agree(one, other):
             continue
         same = bool(one.noun) and alike(root(one.noun, a.language), root(other.noun, a.language), a.language)
         base = (
             {"count": 1.7 + 1.3 * same, "ordinal": 1.2 + 1.3 * same, "weekday": 1.8}.get(one.unit, 2.6)
             if comparable(one, other)
-            else 1.4
+            else 1.3 + 1.3 * same
         )
         here, there = ((each.start, each.end + same * (len(each.noun) + 1)) for each in (one, other))
         doubts = 0.7 * (not clash(one, other)) + 1.8 * (new == 1)
@@ -111,22 +113,24 @@ def numeric(a: Reading, b: Reading) -> Iterator[Clue]:
             here, there = (one.start, one.end), (other.start, other.end)
         yield Clue("numeric", base - doubts + company(a, here, b, there), (here,), (there,))
 
-# %% ../../nbs/pairs/explain_clues.ipynb #f2284a66
+# %% ../../nbs/pairs/explain_clues.ipynb #0105c017
 def _cancelled(kind: str, cues: Sequence[Span], a: Reading, b: Reading) -> Iterator[Clue]:
     undone = b.denied | {word for cue in b.undoings for word in b.scope(cue)}
     for cue in cues:
         scope = a.scope(cue)
         echoes = [(own, word) for own in scope for word in b.words if alike(own.root, word.root, a.language)]
-        if echoes and any(own == echoes[0][0] and word in undone for own, word in echoes):
+        affirmed = [word not in undone for own, word in echoes if own == echoes[0][0]]
+        if echoes and not any(affirmed):
             continue
         if scope and not echoes and any(opposite(scope[0].root, each, a.language) for each in b.roots - a.roots):
             continue
-        for own, word in echoes:
+        for own, word in (echo for echo in echoes if echo[1] not in undone):
             here, there = (cue[0], own.end), (word.start, word.end)
             strength = (2.6 if own == scope[0] else 2 - 0.1 * scope.index(own)) + company(
                 a, (own.start, own.end), b, there
             )
-            yield Clue(kind, strength - 0.6 * bool(b.denials) - 0.4 * (kind == "factive"), (here,), (there,))
+            doubts = 0.6 * bool(b.denials) + 0.4 * (not all(affirmed)) + 0.4 * (kind == "factive")
+            yield Clue(kind, strength - doubts, (here,), (there,))
         if not echoes and not b.denials:
             here = (cue[0], scope[:2][-1].end if scope else cue[1])
             yield Clue(kind, (1.15 if kind == "negation" else 0.6) + 0.3 * len(a.around(cue) & b.roots), (here,), ())
@@ -144,7 +148,7 @@ def factive(a: Reading, b: Reading) -> Iterator[Clue]:
     yield from _cancelled("factive", standing(a), a, b)
     yield from map(Clue.flipped, _cancelled("factive", standing(b), b, a))
 
-# %% ../../nbs/pairs/explain_clues.ipynb #ccd605ac
+# %% ../../nbs/pairs/explain_clues.ipynb #a4101640
 def antonym(a: Reading, b: Reading) -> Iterator[Clue]:
     def denied(word: Word, one: Reading) -> bool:
         return any(one.scope(cue)[:1] == [word] for cue in one.denials)
@@ -158,7 +162,7 @@ def antonym(a: Reading, b: Reading) -> Iterator[Clue]:
         shared = (one.root in b.roots) + (other.root in a.roots)
         if shared < 2 and opposite(one.root, other.root, a.language) and denied(one, a) == denied(other, b):
             here, there = (one.start, one.end), (other.start, other.end)
-            yield Clue("antonym", 2.2 - 1.4 * shared + 1.2 * company(a, here, b, there), (here,), (there,))
+            yield Clue("antonym", 2.2 - 0.8 * shared + 1.2 * company(a, here, b, there), (here,), (there,))
 
 # %% ../../nbs/pairs/explain_clues.ipynb #587608af
 _PASSIVE = re.compile(r"\b(?:by|por)\b", re.I)

@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['DENIAL', 'UNDOING', 'FILLERS', 'root', 'sides', 'opposite', 'alike']
 
-# %% ../../nbs/pairs/explain_words.ipynb #0851e758
+# %% ../../nbs/pairs/explain_words.ipynb #03f3da17
 import re
 import unicodedata
 from functools import cache, lru_cache
 
 from ..core.words import NEGATION, word_set
-from .alterations_clause import LEXICONS
+from .alterations_lexicon import LEXICONS
 
 # %% ../../nbs/pairs/explain_words.ipynb #66114de2
 _BASES = {

@@ -165,7 +165,7 @@ def _idioms(text: str, language: str) -> Iterator[Quantity]:
         share, hedge = SHARES[match[2].lower()], HEDGES.get((match[1] or "").lower(), "")
         yield Quantity(match[0], *match.span(), "percent", share, *_reach(share, 2, hedge), hedge)
 
-# %% ../../nbs/pairs/quantities.ipynb #9669326f
+# %% ../../nbs/pairs/quantities.ipynb #a6560537
 YEAR = 12 * 31
 
 
@@ -197,6 +197,16 @@ def _dates(text: str, language: str) -> Iterator[Quantity]:
             yield _date(match, int(match[4] or 0), MONTHS[language][name.lower()], int(match[1] or match[3] or 0))
     for match in re.finditer(r"\b([12]\d\d0)'?s\b", text):
         yield _date(match, int(match[1]), years=100 if match[1].endswith("00") else 10)
+    for match in re.finditer(r"\b(?:AD|A\.D\.) ?([1-9]\d{0,3})\b|\b([1-9]\d{0,3}) ?(?:AD\b|A\.D\.|d\. ?C\.)", text):
+        yield _date(match, int(match[1] or match[2]))
+    for match in re.finditer(
+        r"\b([12]?\d)(?:st|nd|rd|th)[ -][Cc]entury\b|\b[Ss]iglo (?=[XVI])(X{0,2})(IX|IV|V?I{0,3})\b", text
+    ):
+        century = int(
+            match[1]
+            or 10 * len(match[2]) + ["", "I", "II", "III", "IV", "V", "VI", "VII", "VIII", "IX"].index(match[3])
+        )
+        yield _date(match, max(100 * century - 100, 1), years=100)
     for match in re.finditer(rf"\b({any_of(WEEKDAYS[language])})s?\b", text, re.I):
         place = WEEKDAYS[language][match[1].lower()]
         yield Quantity(match[0], *match.span(), "weekday", place, place, place)
