@@ -5,8 +5,9 @@ source "$(dirname "${BASH_SOURCE[0]}")/setup.sh"
 
 case "${1:-} ${*:2} " in
   pipeline\ *) setup train ;;
-  data\ *repliqa*) setup notebooks ;;
+  data\ *repliqa* | data\ *xnli*) setup notebooks ;;
   evaluate\ * | *\ --engine[\ =]llm\ *) setup llm ;;
+  *\ --engine[\ =]features\ *) setup features ;;
   *) setup "" ;;
 esac
 if [ $# -eq 0 ]; then
