@@ -43,16 +43,17 @@ def make_comparer(engine: str | None = None, model: str | PathLike[str] | None =
 
     return NliComparer()
 
-# %% ../../nbs/app/compare.ipynb #b0765d68
+# %% ../../nbs/app/compare.ipynb #bf9ed9e5
 def checked(a: object, b: object) -> tuple[str, str]:
-    "Two texts that can be compared."
+    "Two texts that can be compared, without what depends on how they were saved."
+    from dscd.reading.sentences import GAP, normalise
+
     for name, text in ("a", a), ("b", b):
         if not isinstance(text, str):
             raise DscdError(f'"{name}" is missing' if text is None else f'"{name}" must be a string')
         if not any(map(str.isalnum, text)):
             raise DscdError(f'"{name}" has no words')
-    a, b = (str(text).encode(errors="replace").decode() for text in (a, b))  # no tokenizer takes a lone surrogate
-    return a, b
+    return normalise(str(a)).replace(GAP, ""), normalise(str(b)).replace(GAP, "")
 
 
 _comparer = lru_cache(maxsize=1)(make_comparer)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SURE', 'best_clue', 'reason', 'explain', 'clue_inside', 'explained', 'only_agreeing_quantities']
 
-# %% ../../nbs/pairs/explain.ipynb #79844645
+# %% ../../nbs/pairs/explain.ipynb #54dcb35b
 from dataclasses import replace
 
 from ..core.report import Finding
@@ -24,7 +24,7 @@ from dscd.pairs.explain_clues import (
     unmatched,
 )
 from .marks import in_document
-from .quantities import agree, comparable
+from .quantities import Quantity, agree, comparable
 
 # %% ../../nbs/pairs/explain.ipynb #6d0983a6
 SURE = 1.4
@@ -87,15 +87,19 @@ def explained(finding: Finding, language: str) -> Finding:
     why = ". ".join(filter(None, (reason(clue, first.plain, second.plain), finding.explanation)))
     return replace(finding, type=clue.type, explanation=why, marks=marks)
 
-# %% ../../nbs/pairs/explain.ipynb #22ddd51c
+# %% ../../nbs/pairs/explain.ipynb #0f0a1091
+def _restated(x: Quantity, y: Quantity) -> bool:
+    if x.unit in ("date", "day of year") or not agree(x, y):  # many events share a year
+        return False
+    if x.value == y.value and x.hedge != y.hedge and {x.hedge, y.hedge} & {"above", "below"}:  # over 15 is not 15
+        return False
+    return (x.value, x.low, x.high, x.size) != (y.value, y.low, y.high, y.size)
+
+
 def only_agreeing_quantities(a: str, b: str, language: str) -> bool:
     "Do the texts write some quantity in two ways that agree, with no other quantity, denial or opposite at odds?"
     one, other = (Reading(text, language if language in BOUNDARY else "en") for text in (a, b))
-    restated = any(
-        agree(x, y) and (x.value, x.low, x.high, x.size) != (y.value, y.low, y.high, y.size)
-        for x in one.quantities
-        for y in other.quantities
-    )
+    restated = any(_restated(x, y) for x in one.quantities for y in other.quantities)
     if not restated or any(comparable(x, y) for x in unmatched(one, other) for y in unmatched(other, one)):
         return False
     finders = numeric, negation, antonym, factive, structural, exchange
