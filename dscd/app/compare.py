@@ -6,14 +6,14 @@
 __all__ = ['ENGINES', 'Line', 'make_comparer', 'checked', 'compare', 'parse_pairs', 'read_pairs', 'compare_lines', 'render',
            'add_arguments', 'run']
 
-# %% ../../nbs/app/compare.ipynb #a66f6e16
+# %% ../../nbs/app/compare.ipynb #d38bb859
 import argparse
 import json
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import islice
-from os import PathLike
+from os import PathLike, fspath
 from pathlib import Path
 
 from .terminal import printable
@@ -43,7 +43,7 @@ def make_comparer(engine: str | None = None, model: str | PathLike[str] | None =
 
     return NliComparer()
 
-# %% ../../nbs/app/compare.ipynb #bf9ed9e5
+# %% ../../nbs/app/compare.ipynb #f65daa98
 def checked(a: object, b: object) -> tuple[str, str]:
     "Two texts that can be compared, without what depends on how they were saved."
     from dscd.reading.sentences import GAP, normalise
@@ -66,7 +66,7 @@ def compare(a: str, b: str, engine: str | None = None, model: str | PathLike[str
     """
     pair = checked(a, b)
     try:
-        (comparison,) = _comparer(engine, model).compare([pair])
+        (comparison,) = _comparer(engine, None if model is None else fspath(model)).compare([pair])
     except DscdError:
         _comparer.cache_clear()  # the next call tries a failed download again
         raise

@@ -223,7 +223,7 @@ def exchange(a: Reading, b: Reading) -> Iterator[Clue]:
             )
             yield Clue("structural", 6, first, second)
 
-# %% ../../nbs/pairs/explain_clues.ipynb #ac76da6a
+# %% ../../nbs/pairs/explain_clues.ipynb #f47c2372
 def _own_words(one: Reading, other: Reading) -> list[Word]:
     "The words that the other text has in no form."
     told = set(one.quantities) - set(unmatched(one, other))
@@ -238,7 +238,7 @@ def _brief(words: Sequence[Word]) -> Span:
 def substitution(a: Reading, b: Reading) -> Iterator[Clue]:
     unshared = _own_words(a, b), _own_words(b, a)
     tokens = [[root(token[0], one.language) for token in one.tokens] for one in (a, b)]
-    steps = [("equal", 0, 0, 0, 0), *SequenceMatcher(None, *tokens).get_opcodes(), ("equal", 0, 0, 0, 0)]
+    steps = [("equal", 0, 0, 0, 0), *SequenceMatcher(None, tokens[0], tokens[1]).get_opcodes(), ("equal", 0, 0, 0, 0)]
     for before, (_, i, i_end, j, j_end), after in zip(steps, steps[1:], steps[2:], strict=False):
         own = [
             [word for word in words if one.tokens[low].start() <= word.start < one.tokens[high - 1].end()]

@@ -13,7 +13,7 @@ from difflib import SequenceMatcher
 
 from ..core.document import Sentence
 
-# %% ../../nbs/pairs/marks.ipynb #7e7127d6
+# %% ../../nbs/pairs/marks.ipynb #faf0cd2a
 _TOKEN = re.compile(r"(?:[^\W_]|[\u0300-\u036f\xad\u200b])+|[^\s*_`~|\[\]\\>]")
 _UNSEEN = re.compile(r"\]\([^()]*\)|\]\[[^][]*\]|<!--.*?-->|</?[a-zA-Z][^<>]*>|~~.+?~~", re.S)
 
@@ -27,9 +27,8 @@ def in_document(sentence: Sentence, spans: Iterable[tuple[int, int]]) -> tuple[t
     seen = _UNSEEN.sub(lambda match: match[0] if match[0] in sentence.plain else " " * len(match[0]), sentence.text)
     plain, text = list(_TOKEN.finditer(sentence.plain)), list(_TOKEN.finditer(seen))
     places: dict[int, tuple[int, int]] = {}
-    for step, i, i_end, j, j_end in SequenceMatcher(
-        None, *([*map(_spelling, each)] for each in (plain, text))
-    ).get_opcodes():
+    matcher = SequenceMatcher(None, [*map(_spelling, plain)], [*map(_spelling, text)])
+    for step, i, i_end, j, j_end in matcher.get_opcodes():
         if step == "equal":
             places |= {k: text[k - i + j].span() for k in range(i, i_end)}
         elif step == "replace":
