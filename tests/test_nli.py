@@ -27,6 +27,13 @@ def test_every_distinct_contradiction_best_first_and_the_same_each_time():
     assert dscd.check(text) == report
 
 
+def test_more_contradictions_than_one_shortlist_holds():
+    things = "ferry kiosk library quarry stable laundry chapel foundry nursery cinema bakery marina".split()  # noqa: SIM905
+    rest = "on Sundays during the whole of the summer season, according to the notice that hangs at the town hall."
+    text = " ".join(f"The {thing} is {state} {rest}" for state in ("open", "closed") for thing in things)
+    assert {first.split()[1] for first, second in quotes(dscd.check(text)) if first.split()[1] in second} == set(things)
+
+
 def test_a_sentence_that_contradicts_itself():
     sentence = "The museum is free for everyone, and adults pay twelve pounds to enter."
     assert quotes(dscd.check(f"The museum stands by the river. {sentence}")) == [[sentence]]

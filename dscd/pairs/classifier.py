@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Texts', 'VERSION', 'MANIFEST', 'Settings', 'Classifier', 'untrained', 'train', 'save', 'load']
 
-# %% ../../nbs/pairs/classifier.ipynb #905e7f73
+# %% ../../nbs/pairs/classifier.ipynb #fb8a708e
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -19,6 +19,7 @@ from tqdm.auto import tqdm
 
 from ..core.errors import DscdError, first_line, require
 from ..core.files import write_json
+from ..models.causal import quiet_transformers
 from .frozen import States, cached_logits, freeze
 from .window import window
 
@@ -43,7 +44,7 @@ class Settings:
         if not isinstance(self.learning_rate, float) or not 0 < self.learning_rate < 1:
             raise DscdError(f"learning_rate must be a number between 0 and 1, not {self.learning_rate!r}")
 
-# %% ../../nbs/pairs/classifier.ipynb #12c306fc
+# %% ../../nbs/pairs/classifier.ipynb #ca094cb5
 def _pretrained(source: str, **changes: Any) -> tuple[Any, Any]:
     "A tokenizer and a model with a classification head."
     require("transformers", "llm")
@@ -52,9 +53,14 @@ def _pretrained(source: str, **changes: Any) -> tuple[Any, Any]:
     try:
         config = AutoConfig.from_pretrained(source, trust_remote_code=False, **changes)
         tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False, split_special_tokens=True)
-        model = AutoModelForSequenceClassification.from_pretrained(
-            source, config=config, dtype=torch.float32, trust_remote_code=False, ignore_mismatched_sizes=bool(changes)
-        )
+        with quiet_transformers():
+            model = AutoModelForSequenceClassification.from_pretrained(
+                source,
+                config=config,
+                dtype=torch.float32,
+                trust_remote_code=False,
+                ignore_mismatched_sizes=bool(changes),
+            )
     except Exception as error:  # the hub client, safetensors and transformers each raise their own kinds
         raise DscdError(f"cannot load the model {source}: {first_line(error)}") from error
     if len(tokenizer) <= len(tokenizer.all_special_ids):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['EMBEDDERS', 'JUDGES', 'WEIGHTS_VERSION', 'THRESHOLD', 'Weights', 'shortlist', 'suspicion', 'Scored', 'Scorer']
 
-# %% ../../nbs/pairs/scorer.ipynb #0cccd163
+# %% ../../nbs/pairs/scorer.ipynb #044cce2b
 import json
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -23,7 +23,7 @@ from ..core.files import write_atomic, write_json
 from ..models.embeddings import Embedder
 from ..models.entailment import Entailment, conflict
 from ..models.hub import Checkpoint
-from .candidates import INSIDE, LENGTHS, Pool, likeness, prior, propose
+from .candidates import ECHO, INSIDE, LENGTHS, Pool, likeness, prior, propose
 from .claims import Pair, claims
 
 # %% ../../nbs/pairs/scorer.ipynb #6e849114
@@ -83,13 +83,14 @@ def shortlist(rows: np.ndarray, ranker: Mapping[str, np.ndarray], sentences: int
         chosen.append(kind[words[kind].cumsum() - words[kind] < share * effort * 10 * max(sentences, 40)])
     return np.concatenate(chosen)
 
-# %% ../../nbs/pairs/scorer.ipynb #ba357374
+# %% ../../nbs/pairs/scorer.ipynb #682fdbc4
 def suspicion(conflicts: np.ndarray, rows: np.ndarray, sentences: int) -> np.ndarray:
     length = math.log(min(max(sentences, 10), 250) / 35)
-    return conflicts + 3 * conflicts.clip(max=0) + 7 * likeness(rows).clip(max=1.4) - 1.5 * length
+    sameness = 3 * likeness(rows).clip(max=1.4) + 2 * rows[:, ECHO].clip(max=0.6) + rows[:, INSIDE] / 2
+    return conflicts + (conflicts - 2).clip(max=0) + sameness - length
 
-# %% ../../nbs/pairs/scorer.ipynb #40b902ef
-THRESHOLD = 0.25
+# %% ../../nbs/pairs/scorer.ipynb #8106f652
+THRESHOLD = 0.38
 
 
 @dataclass(frozen=True)
@@ -118,9 +119,14 @@ class Scorer:
         return conflict(self.judge(views, done)).numpy()
 
     def score(self, pool: Pool, sentences: int) -> list[Scored]:
-        "The shortlist, best first."
-        chosen = shortlist(pool.features, self.weights.ranker, sentences)
-        with tqdm(total=len(chosen), unit="pair", delay=2, leave=False, disable=None) as bar:
-            conflicts = self.conflicts([pool.pairs[k].view() for k in chosen], bar.update)
-        odds = np.polyval(self.weights.calibration, suspicion(conflicts, pool.features[chosen], sentences))
-        return [Scored(pool.pairs[chosen[k]], 1 / (1 + math.exp(-odds[k]))) for k in np.argsort(-odds, kind="stable")]
+        "The pairs that were read, best first."
+        scores: dict[int, float] = {}
+        for effort in range(1, 11):
+            chosen = [k for k in shortlist(pool.features, self.weights.ranker, sentences, effort) if k not in scores]
+            with tqdm(total=len(chosen), unit="pair", delay=2, leave=False, disable=None) as bar:
+                conflicts = self.conflicts([pool.pairs[k].view() for k in chosen], bar.update)
+            odds = np.polyval(self.weights.calibration, suspicion(conflicts, pool.features[chosen], sentences))
+            scores.update(zip(chosen, (1 / (1 + np.exp(-odds))).tolist(), strict=True))
+            if sum(scores[k] >= THRESHOLD for k in chosen) < max(3, len(chosen) / 10):
+                break
+        return [Scored(pool.pairs[k], scores[k]) for k in sorted(scores, key=lambda k: -scores[k])]

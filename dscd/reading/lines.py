@@ -14,10 +14,11 @@ from statistics import median
 
 from .sentences import BULLET, GAP, NUMBER, STARTER, Block
 
-# %% ../../nbs/reading/lines.ipynb #3e8ea1a8
+# %% ../../nbs/reading/lines.ipynb #22d88880
 _STOP = re.compile(r"[.?!…:;。？！][\"'”’»)\]]*(?:\[\d+\])*$")
 _UNFINISHED = re.compile(
     r"(?:[,(&]|\w-|\b(?:the|an?|of|to|in|on|at|by|for|from|with|and|or|that|than|as|is|are|was|were|"
+    r"within|between|into|until|during|per|after|since|every|least|be|has|hasta|desde|entre|sobre|tras|sin|cada|"
     r"el|la|los|las|una?|del?|al|en|con|por|para|que|y|o|Mrs?\.|Ms\.|Dra?\.|Sra?\.))$"
 )
 

@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['ROBERTA', 'LAYERS', 'precision_recall', 'token_vectors', 'bertscores']
 
-# %% ../../nbs/scoring/bertscore.ipynb #8dd0d6f7
+# %% ../../nbs/scoring/bertscore.ipynb #62136303
 from collections.abc import Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from ..core.errors import DscdError, first_line
+from ..models.causal import quiet_transformers
 from ..models.hub import Checkpoint
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ def precision_recall(quote: "ndarray", gold: "ndarray") -> tuple[float, float]:
     cosines = quote @ gold.T
     return float(cosines[1:-1].max(axis=1).mean()), float(cosines[:, 1:-1].max(axis=0).mean())
 
-# %% ../../nbs/scoring/bertscore.ipynb #d176a3ab
+# %% ../../nbs/scoring/bertscore.ipynb #b8fde32f
 ROBERTA = Checkpoint("FacebookAI/roberta-large", "722cf37b1afa9454edce342e7895e588b6ff1d59")
 LAYERS = 17
 
@@ -34,19 +35,15 @@ def _model() -> Any:
     ROBERTA.file("config.json")
     folder = ROBERTA.file("model.safetensors").parent
     import torch
-    from transformers import RobertaModel, logging
+    from transformers import RobertaModel
 
-    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()  # it would list every weight of the layers that are left out
-    logging.disable_progress_bar()
     try:
-        model = RobertaModel.from_pretrained(folder, num_hidden_layers=LAYERS, add_pooling_layer=False, dtype="float32")
+        with quiet_transformers():  # it would list every weight of the layers that are left out
+            model = RobertaModel.from_pretrained(
+                folder, num_hidden_layers=LAYERS, add_pooling_layer=False, dtype="float32"
+            )
     except Exception as error:  # transformers, safetensors and the disk each raise their own kinds
         raise DscdError(f"cannot load the model {ROBERTA.name}: {first_line(error)}") from error
-    finally:
-        logging.set_verbosity(verbosity)
-        if bars:
-            logging.enable_progress_bar()
     return model.to("cuda" if torch.cuda.is_available() else "cpu").eval()
 
 # %% ../../nbs/scoring/bertscore.ipynb #e6ed8117
