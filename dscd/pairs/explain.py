@@ -87,12 +87,16 @@ def explained(finding: Finding, language: str) -> Finding:
     why = ". ".join(filter(None, (reason(clue, first.plain, second.plain), finding.explanation)))
     return replace(finding, type=clue.type, explanation=why, marks=marks)
 
-# %% ../../nbs/pairs/explain.ipynb #0f0a1091
+# %% ../../nbs/pairs/explain.ipynb #18fd74eb
 def _restated(x: Quantity, y: Quantity) -> bool:
     if x.unit in ("date", "day of year") or not agree(x, y):  # many events share a year
         return False
     if x.value == y.value and x.hedge != y.hedge and {x.hedge, y.hedge} & {"above", "below"}:  # over 15 is not 15
         return False
+    if x.unit == "count" and (x.value, x.hedge) == (y.value, y.hedge) and x.value % 1:  # release 3.10 is not 3.1
+        return False
+    if any(one.hedge == "range" and other.value in (one.low, one.high) for one, other in ((x, y), (y, x))):
+        return False  # nor is a range one of its ends
     return (x.value, x.low, x.high, x.size) != (y.value, y.low, y.high, y.size)
 
 

@@ -6,7 +6,7 @@
 __all__ = ['Span', 'Word', 'Reading', 'Clue', 'company', 'unmatched', 'numeric', 'negation', 'factive', 'antonym', 'structural',
            'exchange', 'substitution', 'difference']
 
-# %% ../../nbs/pairs/explain_clues.ipynb #8415a01c
+# %% ../../nbs/pairs/explain_clues.ipynb #91377f1a
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -16,6 +16,7 @@ from itertools import product
 from ..core.words import FUNCTION_WORDS
 from .explain_words import DENIAL, FILLERS, UNDOING, alike, opposite, root
 from .quantities import Quantity, agree, clash, comparable, quantities
+from .quantities_words import UNITS
 
 # %% ../../nbs/pairs/explain_clues.ipynb #f1c74b95
 Span = tuple[int, int]
@@ -148,7 +149,18 @@ def factive(a: Reading, b: Reading) -> Iterator[Clue]:
     yield from _cancelled("factive", standing(a), a, b)
     yield from map(Clue.flipped, _cancelled("factive", standing(b), b, a))
 
-# %% ../../nbs/pairs/explain_clues.ipynb #a4101640
+# %% ../../nbs/pairs/explain_clues.ipynb #a98857ef
+def _in_name(word: Word, one: Reading) -> bool:
+    "Is it capitalised beside another capitalised word, in a text that is not a title?"
+    if not one.text[word.start].isupper() or not any(one.text[each.start].islower() for each in one.words):
+        return False
+    return any(
+        one.text[each.start].isupper() and " " in (one.text[each.end : word.start], one.text[word.end : each.start])
+        for each in one.words
+        if word.start > one.tokens[0].start()  # any first word has a capital
+    )
+
+
 def antonym(a: Reading, b: Reading) -> Iterator[Clue]:
     def denied(word: Word, one: Reading) -> bool:
         return any(one.scope(cue)[:1] == [word] for cue in one.denials)
@@ -161,6 +173,8 @@ def antonym(a: Reading, b: Reading) -> Iterator[Clue]:
     for one, other in product(free(a), free(b)):
         shared = (one.root in b.roots) + (other.root in a.roots)
         if shared < 2 and opposite(one.root, other.root, a.language) and denied(one, a) == denied(other, b):
+            if _in_name(one, a) and _in_name(other, b):
+                continue
             here, there = (one.start, one.end), (other.start, other.end)
             yield Clue("antonym", 2.2 - 0.8 * shared + 1.2 * company(a, here, b, there), (here,), (there,))
 
@@ -223,7 +237,7 @@ def exchange(a: Reading, b: Reading) -> Iterator[Clue]:
             )
             yield Clue("structural", 6, first, second)
 
-# %% ../../nbs/pairs/explain_clues.ipynb #f47c2372
+# %% ../../nbs/pairs/explain_clues.ipynb #ee32bab7
 def _own_words(one: Reading, other: Reading) -> list[Word]:
     "The words that the other text has in no form."
     told = set(one.quantities) - set(unmatched(one, other))
@@ -233,6 +247,10 @@ def _own_words(one: Reading, other: Reading) -> list[Word]:
 def _brief(words: Sequence[Word]) -> Span:
     "The span of the first few words."
     return words[0].start, [word for word in words[:3] if word.start - words[0].start < 24][-1].end
+
+
+def _measures(text: str) -> bool:
+    return text[0].isdigit() or text.lower() in UNITS
 
 
 def substitution(a: Reading, b: Reading) -> Iterator[Clue]:
@@ -253,9 +271,15 @@ def substitution(a: Reading, b: Reading) -> Iterator[Clue]:
                 and max(map(len, own)) <= 3
                 and len(a.roots & b.roots) >= min(len(a.roots), len(b.roots)) / 2
             )
-            yield Clue("lexical" if sure else None, 0.8 * sure + 0.2 * (left + right), (here,), (there,))
+            kind = "numeric" if _measures(a.text[slice(*here)]) and _measures(b.text[slice(*there)]) else "lexical"
+            yield Clue(kind if sure else None, 0.8 * sure + 0.2 * (left + right), (here,), (there,))
 
 
 def difference(a: Reading, b: Reading) -> Iterator[Clue]:
     "The last resort: the first words of each text that the other lacks."
-    yield Clue(None, -9, *((_brief(words),) if words else () for words in (_own_words(a, b), _own_words(b, a))))
+    own = [_own_words(a, b), _own_words(b, a)]
+    if not any(own):  # they differ in function words, endings or the way a figure is written
+        for words, one, other in (own[0], a, b), (own[1], b, a):
+            spelt = {token[0].lower() for token in other.tokens}
+            words += [Word("", *token.span()) for token in one.tokens if token[0].lower() not in spelt][:1]
+    yield Clue(None, -9, *((_brief(words),) if words else () for words in own))

@@ -110,14 +110,15 @@ def sides(language: str) -> dict[str, frozenset[int]]:
                 found.setdefault(root(word, language), set()).add(side)
     return {word: frozenset(each) for word, each in found.items()}
 
-# %% ../../nbs/pairs/explain_words.ipynb #820776ef
+# %% ../../nbs/pairs/explain_words.ipynb #b44f5e11
 _PREFIXES = {
     "en": ("un", "in", "im", "il", "ir", "dis", "non", "anti"),
     "es": ("in", "im", "i", "ir", "des", "dis", "anti"),
 }
 _LOOKALIKES = {
     "en": """display discover disease discharge disclose dismiss displace dispose discourse discount dissolve income inform inside import
-    improve impress impart impose intend intake input invest inland instance increase inbox indeed invoice until unless inhabit insure""",
+    improve impress impart impose intend intake input invest inland instance increase inbox indeed invoice until unless inhabit insure
+    inflammable invaluable infamous""",
     "es": "informar importar imponer impuesto descubrir despedir describir destacar deslizar disponer ingeniero insignia intento invertir imagen",
 }
 
