@@ -35,7 +35,7 @@ OTHERS = [
     ("More than 200 people attended the meeting.", "214 people attended the meeting.", "compatible"),
     ("The trail is 5 km long.", "The trail is 5,000 metres long.", "compatible"),
     ("The door is not open.", "The door is closed.", "compatible"),
-    ("Sally sold a boat to John.", "John bought a boat from Sally.", "compatible"),
+    ("Helen sold a piano to Mark.", "Mark bought a piano from Helen.", "compatible"),
     ("She did not visit Spain in 2010.", "She visited Spain in 2012.", "compatible"),
     ("John likes coffee.", "John does not like tea.", "compatible"),
     ("Sales rose in Europe.", "Sales fell in Asia.", "compatible"),

@@ -41,7 +41,7 @@ def altered(sentence):
         ("Las pruebas son falsas.", "antonym", "Las pruebas son verdaderas."),
         ("La ministra asistió al acto.", "antonym", "La ministra faltó al acto."),
         ("El Betis venció al Celta.", "antonym", "El Betis perdió ante el Celta."),
-        ("El alcalde se compromete a subir los salarios.", "antonym", "El alcalde se compromete a bajar los salarios."),
+        ("El alcalde se compromete a subir los precios.", "antonym", "El alcalde se compromete a bajar los precios."),
         ("La obra costó 80 millones.", "numeric", "La obra costó 40 millones."),
         ("La feria abrirá el 9 de mayo.", "numeric", "La feria abrirá el 7 de mayo."),
         ("El juez ha denunciado a la ministra.", "structural", "La ministra ha denunciado al juez."),
@@ -128,8 +128,7 @@ def tiny(tmp_path_factory):
 # The label is in the body alone, so a model that does not read it cannot learn.
 LABELS = {"compra": "compatible", "vende": "contradiction"}
 LESSONS = {
-    (f"León {verb} {goods}.", f"León compra {goods}"): LABELS[verb]
-    for verb, goods in product(LABELS, GOODS[:12])
+    (f"León {verb} {goods}.", f"León compra {goods}"): LABELS[verb] for verb, goods in product(LABELS, GOODS[:12])
 }
 
 
