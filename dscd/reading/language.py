@@ -24,11 +24,11 @@ def _by_words(words: list[str]) -> str | None:
             return language
     return None
 
-# %% ../../nbs/reading/language.ipynb #6450b244
+# %% ../../nbs/reading/language.ipynb #915d98aa
 def detect_language(text: str) -> str:
-    "The ISO 639-1 code of the main language of a text. Without words, it is English."
+    "The ISO 639-1 code of the main language of a text. Where nothing tells, it is English."
     words = re.findall(r"[^\W\d_]+", text)
-    if not words:
+    if len(words) < 3 and "".join(words).isascii():
         return "en"
     if language := _by_words([word.lower() for word in words]):
         return language
@@ -37,4 +37,6 @@ def detect_language(text: str) -> str:
     step = max(500, len(text) // 10)
     sample = " ".join(text[start : start + 500] for start in range(0, len(text), step))
     scores = {code: score for code, score in py3langid.rank(sample) if len(code) == 2}
+    if len(set(scores.values())) == 1:  # it knows none of these letter sequences
+        return "en"
     return max(scores, key=lambda code: scores[code] + (8 + len(sample) / 20) * (code in _OWN_WORDS))

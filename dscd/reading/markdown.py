@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['markdown_blocks']
 
-# %% ../../nbs/reading/markdown.ipynb #4c249c37
+# %% ../../nbs/reading/markdown.ipynb #85c015ee
 import re
 from collections.abc import Iterator, Sequence
 from functools import cache
@@ -16,13 +16,12 @@ from markdown_it import MarkdownIt
 from markdown_it.rules_inline import StateInline
 from markdown_it.token import Token
 from mdit_py_plugins.admon import admon_plugin
-from mdit_py_plugins.front_matter import front_matter_plugin
 
 from ..core.document import Kind
 from .lines import unwrap
 from .sentences import GAP, Block, finish, protect, visible
 
-# %% ../../nbs/reading/markdown.ipynb #ecdb3ec8
+# %% ../../nbs/reading/markdown.ipynb #7c22ff5c
 def _note_place(state: StateInline, silent: bool) -> bool:
     if not silent:
         state.push("place", "", 0).meta["at"] = state.pos
@@ -34,9 +33,9 @@ def _parser() -> MarkdownIt:
     parser = MarkdownIt("commonmark", {"maxNesting": 100}).enable(["table", "strikethrough"])
     parser.inline.ruler.before("text", "place", _note_place)
     parser.core.ruler.disable("inline")  # `_mask` runs it, on text that has kept its offsets
-    return parser.use(front_matter_plugin).use(admon_plugin)
+    return parser.use(admon_plugin)
 
-# %% ../../nbs/reading/markdown.ipynb #645ea128
+# %% ../../nbs/reading/markdown.ipynb #f9e7cea4
 _UNREAD = {"pre", "script", "style", "s", "del", "strike"}
 _NOISE = re.compile(r"\[\^[\w-]+\]|\[(?:[ xX](?=\] )|![A-Z]+)\]|\\(?= *\n)|\{#[\w-]+\}")
 
@@ -51,7 +50,7 @@ def _tag(token: Token) -> str:
 def _shown(token: Token, source: str, at: int) -> tuple[int, str]:
     "What a token puts on the page, and where that stands in the source."
     if token.type in ("softbreak", "hardbreak") or _tag(token) == "br":
-        match = re.compile(r"\\?\s+|<[^>]*>").match(source, at)
+        match = re.compile(r"\\?[ \t]*\n[ \t]*|<[^>]*>").match(source, at)
         return at, "\n".ljust(len(match[0]) if match else 1)
     if token.type == "code_inline":
         return at + len(token.markup), protect(token.content.strip())
@@ -130,7 +129,13 @@ def _in_place(content: str, source: str) -> str:
             end = start + len(line)
     return "".join(parts)
 
-# %% ../../nbs/reading/markdown.ipynb #6c485c71
+# %% ../../nbs/reading/markdown.ipynb #b7786a25
+_FRONT_MATTER = re.compile(
+    r"\s*(?:\+\+\+ *\n(?:.*\n)*?\+\+\+"
+    r"|---+ *\n(?:#.*\n(?: *\n)*)*[\"']?\w[\w .-]{0,30}[\"']? *:(?:.*\n)+?(?:---+|\.\.\.)) *(?:\n|\Z)"
+)
+
+
 def _blocks(source: str, offset: int) -> Iterator[Block]:
     env: dict[str, Any] = {}  # collects the targets of reference links
     tokens = _parser().parse(source, env)
@@ -156,8 +161,7 @@ def _blocks(source: str, offset: int) -> Iterator[Block]:
 def markdown_blocks(source: str) -> list[Block]:
     "The paragraphs, headings, list items and table rows of normalised Markdown."
     source = re.sub(r"(?m)^\[\^[\w-]+\]:", lambda match: GAP * len(match[0]), source)  # a footnote is not a link target
-    # Skip TOML front matter, and blank lines before the YAML kind.
-    skipped = re.match(r"\s*\+\+\+ *\n(?:.*\n)*?\+\+\+ *(?:\n|\Z)|\s*(?=--- *\n[\w-]+:)", source)
+    skipped = _FRONT_MATTER.match(source)
     offset = skipped.end() if skipped else 0
     blocks = [block for block in _blocks(source[offset:], offset) if block.text.replace(GAP, "").strip()]
     return list(unwrap(blocks, paragraphs=True))
