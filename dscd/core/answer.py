@@ -98,7 +98,7 @@ def _evidence(text: str, start: int) -> tuple[list[str], int]:
     section = lines[0][: stop.end(1)] if (stop := _VERDICT_FOLLOWS.search(lines[0])) else lines[0]
     return [quote for line in section.split("\n") for quote in _from_line(line)], start + len(section)
 
-# %% ../../nbs/core/answer.ipynb #a9daf923
+# %% ../../nbs/core/answer.ipynb #ac0d8127
 _VERDICT = (
     r"(?P<word>yes|no|true|false)(?![^\W_])(?![ \t*\"']*+(?:[/|]|or\b))(?!-\w)"
     r"(?![ \t]++(?!(?:self|contradict|conflict|inconsisten|evidence|the|it\b|because))\w)"
@@ -106,9 +106,17 @@ _VERDICT = (
 _LABELS = re.compile(
     r"(?<![^\W_])(?:(?P<label>judge?ment|verdict|answer)[ \t*_\"'`]{0,9}(?:[:：=\n\r–—-]|is\b:?)[\s*_\"'`\[(<]{0,20}"
     + _VERDICT
-    + r"|evidence[ \t*_\"'`]{0,9}(?:[:：=]|(?=\r?\n))(?:[\s*_]|```\w*|`){0,40})",
+    + r"|evidence(?: \([\w ]{1,40}\))?[ \t*_\"'`]{0,9}(?:[:：=]|(?=\r?\n))(?:[\s*_]|```\w*|`){0,40})",
     re.I,
 )
+
+# %% ../../nbs/core/answer.ipynb #acb8babf
+def _answers_another_question(label: re.Match[str]) -> bool:
+    before = label.string[max(0, label.start() - 200) : label.start()]
+    question = re.search(r"([^.?\n]*)\?[\s*_]*(?:the )?\Z", before, re.I)
+    if label["label"].lower() != "answer" or not question:
+        return False
+    return not re.search(r"(?i)contradict|conflict|inconsisten", question[1])
 
 # %% ../../nbs/core/answer.ipynb #76180982
 def _unlabelled(text: str) -> bool | None:
@@ -131,7 +139,7 @@ def _keeps_format(text: str) -> bool:
     outside = before + between.strip() + after
     return not outside and bool(thought.strip()) and "Judgment" in answer and "Evidence" in answer
 
-# %% ../../nbs/core/answer.ipynb #e8d88964
+# %% ../../nbs/core/answer.ipynb #64180e92
 @dataclass(frozen=True)
 class Answer:
     "What a reply says."
@@ -149,8 +157,9 @@ def parse_answer(text: str) -> Answer:
     while label := _LABELS.search(body, place):
         place = label.end()
         if label["word"]:
-            verdicts.append(label)
-            settled = False
+            if not _answers_another_question(label):
+                verdicts.append(label)
+                settled = False
         else:
             found, place = _evidence(body, place)
             if body.startswith("[", label.end()) or (found and not settled):  # later prose does not replace a list
