@@ -103,6 +103,10 @@ def test_a_stop_token_ends_the_answer_and_is_not_shown(base):
     assert (reply.text, reply.tokens, reply.cut_off) == ("", 1, False)
 
 
+def test_a_description_holds_no_path(base):
+    assert open_chat(str(base)).describe()["model"] == base.name
+
+
 def test_a_prompt_is_never_cut(base):
     chat = open_chat(str(base), context=40)
     assert chat.room("Hello") == 40 - 23 and chat.room("Hello" * 9) < 0

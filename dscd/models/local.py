@@ -45,7 +45,7 @@ def chat_tokens(tokenizer: Any, prompt: str) -> list[int]:
     before, _, after = _render(tokenizer, "\0").partition("\0")
     return encode(before) + encode(prompt, plain=True) + encode(after)
 
-# %% ../../nbs/models/local.ipynb #b03a27e9
+# %% ../../nbs/models/local.ipynb #72432058
 @dataclass
 class LocalChat(CachedChat):
     "A hub model or a folder. With an adapter, `name` may be left to the adapter."
@@ -98,7 +98,10 @@ class LocalChat(CachedChat):
         return self._identity
 
     def describe(self) -> dict[str, Any]:
-        return self._identity | {"adapter": self.adapters[-1].name if self.adapters else None}
+        "Results get published, so a folder is named without its path."
+        folder = Path(self.files.name).expanduser()
+        name = folder.resolve().name if folder.is_dir() else self.files.name
+        return self._identity | {"model": name, "adapter": self.adapters[-1].name if self.adapters else None}
 
     def room(self, prompt: str) -> int:
         return self.window - len(chat_tokens(self.tokenizer, prompt))
@@ -106,7 +109,7 @@ class LocalChat(CachedChat):
     def answer(self, requests: Sequence[Request], sampling: Sampling) -> Iterator[tuple[Request, Reply]]:
         return _answer(self, requests, sampling)
 
-# %% ../../nbs/models/local.ipynb #1ae8378c
+# %% ../../nbs/models/local.ipynb #8e5bceeb
 def stop_tokens(model: Any, tokenizer: Any) -> set[int]:
     "The tokens that end the assistant's turn."
     stated = model.generation_config.eos_token_id
@@ -114,7 +117,7 @@ def stop_tokens(model: Any, tokenizer: Any) -> set[int]:
 
 
 def _answer(chat: LocalChat, requests: Sequence[Request], sampling: Sampling) -> Iterator[tuple[Request, Reply]]:
-    tokenizer, name = chat.tokenizer, chat.files.name
+    tokenizer, name = chat.tokenizer, chat.describe()["model"]
     from dscd.models.generation import Row, generate, memory_budget
 
     prompts = {prompt: chat_tokens(tokenizer, prompt) for prompt in {request.prompt for request in requests}}
