@@ -63,3 +63,11 @@ def test_output_never_replaces_an_input(dscd_command, tmp_path):
     (tmp_path / "a.md").write_text(CLEAN)
     assert dscd_command("check", ".", "--output", "a.md").returncode == 2
     assert (tmp_path / "a.md").read_text() == CLEAN
+
+
+def test_output_goes_through_a_link_and_never_to_a_folder(dscd_command, tmp_path):
+    (tmp_path / "empty.md").touch()
+    (tmp_path / "latest.json").symlink_to("report.json")
+    assert dscd_command("check", "empty.md", "--format", "json", "--output", "latest.json").returncode == 0
+    assert json.loads((tmp_path / "report.json").read_text())["documents"][0]["status"] == "clean"
+    assert "is a folder" in dscd_command("check", "empty.md", "--output", ".").stderr
