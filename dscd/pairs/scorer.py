@@ -73,14 +73,14 @@ class Weights:
         }
         return cls(ranker, tensors, tuple(settings["calibration"]))
 
-# %% ../../nbs/pairs/scorer.ipynb #fdb0f34c
+# %% ../../nbs/pairs/scorer.ipynb #c41d63aa
 def shortlist(rows: np.ndarray, ranker: Mapping[str, np.ndarray], sentences: int, effort: float = 1) -> np.ndarray:
     "The positions of the pairs that the entailment model will read."
     order = np.argsort(-(prior(rows, ranker) + 2 * likeness(rows)), kind="stable")
     words, chosen = np.expm1(3 * rows[:, LENGTHS]).sum(axis=1), []
     for inside, share in (0, 0.85), (1, 0.15):
         kind = order[rows[order, INSIDE] == inside]
-        chosen.append(kind[words[kind].cumsum() - words[kind] < share * effort * 10 * max(sentences, 40)])
+        chosen.append(kind[words[kind].cumsum() - words[kind] < share * effort * 8 * max(sentences, 40)])
     return np.concatenate(chosen)
 
 # %% ../../nbs/pairs/scorer.ipynb #682fdbc4
@@ -89,8 +89,8 @@ def suspicion(conflicts: np.ndarray, rows: np.ndarray, sentences: int) -> np.nda
     sameness = 3 * likeness(rows).clip(max=1.4) + 2 * rows[:, ECHO].clip(max=0.6) + rows[:, INSIDE] / 2
     return conflicts + (conflicts - 2).clip(max=0) + sameness - length
 
-# %% ../../nbs/pairs/scorer.ipynb #8106f652
-THRESHOLD = 0.38
+# %% ../../nbs/pairs/scorer.ipynb #88d47c03
+THRESHOLD = 0.42
 
 
 @dataclass(frozen=True)
