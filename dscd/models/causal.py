@@ -42,7 +42,7 @@ def loading(what: str) -> Iterator[None]:
     except Exception as error:  # the hub client, transformers, peft and the disk each raise their own kinds
         raise ChatStopped(f"cannot load {what}: {first_line(error)[:300]}") from error
 
-# %% ../../nbs/models/causal.ipynb #e92df19d
+# %% ../../nbs/models/causal.ipynb #e1e72c46
 @dataclass(frozen=True)
 class ModelFiles:
     "A model on this disk."
@@ -50,6 +50,12 @@ class ModelFiles:
     name: str
     revision: str  # a hub commit, or a folder's hash
     folder: Path
+
+    @property
+    def public_name(self) -> str:
+        "Results get published, so a folder is named without its path."
+        folder = Path(self.name).expanduser()
+        return folder.resolve().name if folder.is_dir() else self.name
 
 
 def find_model(name: str, revision: str | None = None) -> ModelFiles:

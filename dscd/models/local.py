@@ -45,7 +45,7 @@ def chat_tokens(tokenizer: Any, prompt: str) -> list[int]:
     before, _, after = _render(tokenizer, "\0").partition("\0")
     return encode(before) + encode(prompt, plain=True) + encode(after)
 
-# %% ../../nbs/models/local.ipynb #72432058
+# %% ../../nbs/models/local.ipynb #e703084f
 @dataclass
 class LocalChat(CachedChat):
     "A hub model or a folder. With an adapter, `name` may be left to the adapter."
@@ -98,10 +98,10 @@ class LocalChat(CachedChat):
         return self._identity
 
     def describe(self) -> dict[str, Any]:
-        "Results get published, so a folder is named without its path."
-        folder = Path(self.files.name).expanduser()
-        name = folder.resolve().name if folder.is_dir() else self.files.name
-        return self._identity | {"model": name, "adapter": self.adapters[-1].name if self.adapters else None}
+        return self._identity | {
+            "model": self.files.public_name,
+            "adapter": self.adapters[-1].name if self.adapters else None,
+        }
 
     def room(self, prompt: str) -> int:
         return self.window - len(chat_tokens(self.tokenizer, prompt))

@@ -27,7 +27,7 @@ def windows(length: int, size: int) -> Iterator[tuple[int, int, int]]:
         yield start, first, end
         start, first = end - size // 2, end
 
-# %% ../../nbs/models/perplexity.ipynb #89d3a9e7
+# %% ../../nbs/models/perplexity.ipynb #67bf4dd8
 @dataclass
 class Perplexity:
     "Perplexities under a local model: a hub name or a folder. It is loaded on first use."
@@ -53,7 +53,7 @@ class Perplexity:
         return load_tokenizer(self.files.folder), load_model(self.files, self.precision), max(size, 2)
 
     def describe(self) -> dict[str, Any]:
-        return {"model": self.files.name, "revision": self.files.revision, "precision": str(self.precision)}
+        return {"model": self.files.public_name, "revision": self.files.revision, "precision": str(self.precision)}
 
     def __call__(self, texts: Sequence[str]) -> list[float]:
         scores = {text: self._score(text) for text in dict.fromkeys(texts)}
