@@ -40,7 +40,9 @@ def test_package_is_the_export_of_the_notebooks(copy):
 
 def test_notebooks_are_clean(copy):
     nbdev("nbdev-clean", copy)
-    assert differing(contents(copy / "nbs", "*.ipynb"), contents(ROOT / "nbs", "*.ipynb")) == [], "run scripts/export.sh"
+    assert differing(contents(copy / "nbs", "*.ipynb"), contents(ROOT / "nbs", "*.ipynb")) == [], (
+        "run scripts/export.sh"
+    )
 
 
 def test_notebooks_have_no_outputs():

@@ -46,7 +46,7 @@ def quantise(rows: Tensor, largest: int = 127, zero: int = 0) -> tuple[Tensor, T
     torch.addcdiv(torch.tensor(float(zero)), rows, scale, out=work)
     return work.round_().to(torch.uint8 if zero else torch.int8), scale
 
-# %% ../../nbs/models/linear.ipynb #413b4c9d
+# %% ../../nbs/models/linear.ipynb #41367225
 Linear = Callable[[Tensor], Tensor]
 
 
@@ -70,7 +70,7 @@ def avx2_product(weight: Tensor, precision: Precision) -> Linear:
 
     def product(rows: Tensor) -> Tensor:
         rounded, scale = quantise(rows, zero=128)
-        plain = None, 1.0, 0, torch.float32, "none", [], ""  # no bias, no rounding of the result, no further step
+        plain: tuple[object, ...] = None, 1.0, 0, torch.float32, "none", [], ""  # no bias, no further step
         return precision(torch.ops.onednn.qlinear_pointwise(rounded, 1.0, 128, *packed, *plain).mul_(scale))
 
     return product

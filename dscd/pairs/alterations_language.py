@@ -52,10 +52,10 @@ class Lexicon:
     expand: Callable[[str], str] = str  # takes apart a contraction between a verb and its object
     last_letters: str = "a-z"  # those with which a sentence may end
 
-# %% ../../nbs/pairs/alterations_language.ipynb #2cf89d51
+# %% ../../nbs/pairs/alterations_language.ipynb #07a7e14c
 def opposites(text: str) -> dict[str, str]:
     "A table from entries such as `large/small` and `huge>tiny`. An underscore is a space."
-    table = {}
+    table: dict[str, str] = {}
     for entry in text.split():
         one, other = re.split("[/>]", entry.replace("_", " "))
         table |= {one: other} | ({other: one} if "/" in entry else {})

@@ -77,7 +77,7 @@ VERBS |= {
 }
 INFINITIVES = {form: infinitive for infinitive, row in VERBS.items() for form in (*row.finite, *row.other)}
 
-# %% ../../nbs/pairs/alterations_spanish_verbs.ipynb #786d57d3
+# %% ../../nbs/pairs/alterations_spanish_verbs.ipynb #9098b6a8
 def contract(text: str) -> str:
     "*A el* and *de el* as they are written. A name keeps its article: *a El Salvador*."
     return re.sub(r"\b(a|de) el\b", r"\1l", text)
@@ -85,7 +85,7 @@ def contract(text: str) -> str:
 
 def opposite_verbs(text: str) -> dict[str, str]:
     "A table of forms from entries such as `subir/bajar` (both ways) and `llegar_a>salir_de` (one way)."
-    table = {}
+    table: dict[str, str] = {}
     for entry in text.split():
         (one, *after), (other, *other_after) = (side.split("_") for side in re.split("[/>]", entry))
         rows = [(*VERBS[verb].finite, *VERBS[verb].other) for verb in (one, other)]

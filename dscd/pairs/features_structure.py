@@ -39,7 +39,7 @@ def overlap(alignment: Alignment, ours: Sequence[Node], theirs: Sequence[Node]) 
     "Is one of these nodes of the hypothesis among those of the text?"
     return any(alignment.like(h, alias) > 0.58 for h in ours for t in theirs for alias in aliases(t))
 
-# %% ../../nbs/pairs/features_structure.ipynb #a843ea3f
+# %% ../../nbs/pairs/features_structure.ipynb #41ed6698
 _SWAPS = [("subj", "obj"), ("obj", "subj"), ("subj", "to"), ("subj", "from"), ("subj", "than"), ("is", "than")]
 _MUTUAL = word_set("meet marry wed join resemble border equal match face fight play divorce date visit")
 
@@ -50,8 +50,8 @@ def _swapped(alignment: Alignment, h: Node, t: Node) -> Cue | None:
         if rivals and overlap(alignment, movers, t.arguments(theirs)) and not overlap(alignment, movers, rivals):
             both = overlap(alignment, h.arguments(theirs), rivals)
             if both or (h.arguments("subj") and h.arguments("obj") and t.dep not in ("acl", "amod")):
-                text, hypothesis = [*rivals, t, *t.arguments(theirs)], [*movers, h, *h.arguments(theirs)]
-                return cue("structure.swap" if both else "structure.moved", text, hypothesis)
+                feature = "structure.swap" if both else "structure.moved"
+                return cue(feature, [*rivals, t, *t.arguments(theirs)], [*movers, h, *h.arguments(theirs)])
     return None
 
 # %% ../../nbs/pairs/features_structure.ipynb #e61b60ea

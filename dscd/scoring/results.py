@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['VERSION', 'balanced_sample', 'summary', 'constant', 'breakdown', 'results', 'item']
 
-# %% ../../nbs/scoring/results.ipynb #a02864b9
+# %% ../../nbs/scoring/results.ipynb #d3132c82
 import random
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -16,7 +16,7 @@ import numpy as np
 
 import dscd
 from ..core.example import Example
-from ..core.report import Finding, Report, Trace
+from ..core.report import Finding, Report
 from .intervals import CONFIDENCE, RESAMPLES, estimate, resample
 from .metrics import averaged
 from .outcomes import CAP, TASKS, Outcome, Passes

@@ -93,7 +93,7 @@ def data_check(job: Job) -> Check:
         return Check(f"{job}: {job.data.name} is yet to be written")
     return Check(f"{job}: {job.data.name} has {len(job.data.read_bytes().splitlines())} examples now")
 
-# %% ../../nbs/stages/variants.ipynb #1330d5ef
+# %% ../../nbs/stages/variants.ipynb #92267a04
 def launch_checks(trainer: str, jobs: Sequence[Job], parameters: Parameters) -> list[Check]:
     "What the launches need, and their commands."
     if not jobs:
@@ -101,7 +101,8 @@ def launch_checks(trainer: str, jobs: Sequence[Job], parameters: Parameters) -> 
     layout = jobs[0].layout
     where = f"{layout.ranks} GPUs" if layout.gpu else "no GPU: one process on the CPU"
     checks = [
-        attempt("trl and deepspeed are installed", lambda: [require(name, "train") for name in ("trl", "deepspeed")]),
+        attempt("trl is installed", lambda: require("trl", "train")),
+        attempt("deepspeed is installed", lambda: require("deepspeed", "train")),
         model_check(jobs[0].model),
         attempt(where + ", with vLLM" * layout.vllm, lambda: check_hardware(trainer, parameters)),
     ]

@@ -5,12 +5,11 @@
 # %% auto #0
 __all__ = ['type_accuracy', 'stock_flags', 'detection', 'cost']
 
-# %% ../../nbs/studies/comparing.ipynb #42df4fd2
+# %% ../../nbs/studies/comparing.ipynb #3ccb5071
 import math
 import time
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np

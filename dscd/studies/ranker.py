@@ -5,13 +5,11 @@
 # %% auto #0
 __all__ = ['fit_ranker']
 
-# %% ../../nbs/studies/ranker.ipynb #1273a067
+# %% ../../nbs/studies/ranker.ipynb #6076f0ec
 from collections.abc import Sequence
 
 import numpy as np
 import torch
-
-from ..pairs.candidates import prior
 
 # %% ../../nbs/studies/ranker.ipynb #7c623941
 def fit_ranker(lessons: Sequence[tuple[np.ndarray, int]], hidden: int = 16, steps: int = 1500) -> dict[str, np.ndarray]:

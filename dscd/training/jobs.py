@@ -167,7 +167,7 @@ class Job:
     def __str__(self) -> str:
         return f"{self.recipe.trainer}/{self.folder.name}"
 
-# %% ../../nbs/training/jobs.ipynb #f2d75af0
+# %% ../../nbs/training/jobs.ipynb #42af7a82
 def write_job(job: Job) -> None:
     paths = {
         name: path and str(path) for name, path in [("folder", job.folder), ("data", job.data), ("under", job.under)]
@@ -181,4 +181,5 @@ def read_job(path: Path) -> Job:
         raise DscdError(f"{path} is from another version of dscd")
     recipe = {"sft": SftRecipe, "grpo": GrpoRecipe}[saved.pop("trainer")](**saved["recipe"])
     paths = {name: saved[name] and Path(saved[name]) for name in ("folder", "data", "under")}
-    return Job(**saved | paths | {"recipe": recipe, "layout": Layout(**saved["layout"])})
+    saved.update(paths, recipe=recipe, layout=Layout(**saved["layout"]))
+    return Job(**saved)

@@ -44,13 +44,13 @@ def token_figures(head: Any, hidden: Tensor, targets: Tensor, temperature: float
         figures.append(torch.stack([chosen, entropy, likeliest.float()], dim=1))
     return torch.cat(figures)
 
-# %% ../../nbs/training/packing.ipynb #540742c0
+# %% ../../nbs/training/packing.ipynb #cb611ad7
 def lean_forward(model: Any, input_ids: Tensor, attention_mask: Tensor, labels: Tensor, temperature: float) -> Any:
     "What TRL's fused head returns, for rows whose labels all follow their prompt."
     labelled, groups = labels != IGNORED, dict[tuple[int, ...], list[int]]()
     for row in range(len(input_ids)):
         groups.setdefault(tuple(input_ids[row][attention_mask[row].bool() & ~labelled[row]].tolist()), []).append(row)
-    mask, found = labelled[:, 1:], {}
+    mask, found = labelled[:, 1:], dict[int, Tensor]()
     for prompt, rows in groups.items():
         answers = [labels[row][labelled[row]] for row in rows]
         inputs, places = pack(prompt, [answer.tolist() for answer in answers])
