@@ -1230,6 +1230,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                  'dscd/studies/lessons.py'),
                                       'dscd.studies.lessons.innocent_pairs': ( 'studies/lessons.html#innocent_pairs',
                                                                                'dscd/studies/lessons.py'),
+                                      'dscd.studies.lessons.outcome': ('studies/lessons.html#outcome', 'dscd/studies/lessons.py'),
                                       'dscd.studies.lessons.shortlisted': ('studies/lessons.html#shortlisted', 'dscd/studies/lessons.py'),
                                       'dscd.studies.lessons.with_headings': ( 'studies/lessons.html#with_headings',
                                                                               'dscd/studies/lessons.py'),

@@ -49,7 +49,7 @@ class Best:
             for b in np.unique(band)
         ])  # fmt: skip
 
-# %% ../../nbs/studies/quality.ipynb #a62718ce
+# %% ../../nbs/studies/quality.ipynb #a264dd8e
 def plot(best: Best, default: float) -> Any:
     "Both plots, side by side."
     require("matplotlib", "notebooks")
@@ -67,7 +67,7 @@ def plot(best: Best, default: float) -> Any:
     right.plot([0, 1], [0, 1], ":", color="grey")
     right.plot(said, true, "o-")
     for x, y, count in zip(said, true, counts, strict=True):
-        right.annotate(f"n = {count:.0f}", (x, y), xytext=(6, -12), textcoords="offset points", fontsize=8)
+        right.annotate(f"n = {count:.0f}", (x, y), xytext=(9, -3), textcoords="offset points", fontsize=8)
     right.set(title="Calibration", xlabel="score of the best finding", ylabel="share that are real")
     for axes in left, right:
         axes.set(xlim=(0, 1), ylim=(0, 1.03))
