@@ -259,6 +259,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                      'dscd.models.encoder.Layer.__call__': ('models/encoder.html#layer.__call__', 'dscd/models/encoder.py'),
                                      'dscd.models.encoder.Layer.__init__': ('models/encoder.html#layer.__init__', 'dscd/models/encoder.py'),
                                      'dscd.models.encoder.Layer.attend': ('models/encoder.html#layer.attend', 'dscd/models/encoder.py'),
+                                     'dscd.models.encoder.Layer.distances': ( 'models/encoder.html#layer.distances',
+                                                                              'dscd/models/encoder.py'),
                                      'dscd.models.encoder.Layer.stock': ('models/encoder.html#layer.stock', 'dscd/models/encoder.py'),
                                      'dscd.models.encoder.batches': ('models/encoder.html#batches', 'dscd/models/encoder.py'),
                                      'dscd.models.encoder.distance_rows': ('models/encoder.html#distance_rows', 'dscd/models/encoder.py'),

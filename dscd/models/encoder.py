@@ -35,7 +35,7 @@ def skew(scores: Tensor) -> Tensor:
     heads, n, width = scores.shape
     return scores.contiguous().as_strided((heads, n, n), (n * width, width - 1, 1), n - 1)
 
-# %% ../../nbs/models/encoder.ipynb #abf357fd
+# %% ../../nbs/models/encoder.ipynb #d5fc82ab
 MAPS = {"out": "attention.output.dense", "up": "intermediate.dense", "down": "output.dense"}
 
 
@@ -45,6 +45,7 @@ class Layer:
     def __init__(self, encoder: "Encoder", number: int, adapter: Mapping[str, Tensor]) -> None:
         self.encoder, self.prefix, precision = encoder, f"encoder.layer.{number}.", encoder.precision
         self.maps: dict[str, Linear] = {}
+        self.reach = 0  # the longest sequence that `distances` has tables for
         for name in ("qkv", *MAPS):
             weight, bias = self.stock(name, "weight"), self.stock(name, "bias")
             if name == "qkv" and encoder.relative:  # position terms come from the weights without the adapter
@@ -62,16 +63,21 @@ class Layer:
         parts = three if name == "qkv" else [MAPS[name]]
         return torch.cat([self.encoder.weights[f"{self.prefix}{part}.{kind}"] for part in parts])
 
+    def distances(self, length: int) -> tuple[Tensor, Tensor]:
+        "The position keys and queries for a sequence. Those of a shorter one are the middle of a longer one's."
+        if length > self.reach:
+            config, self.reach = self.encoder.config, length + 64
+            rows = distance_rows(self.reach, config["position_buckets"], config["max_position_embeddings"])
+            self.tables = self.positions[1][:, rows.flip(0)], self.positions[0][:, rows]
+        middle = slice(self.reach - length, self.reach + length - 1)
+        return self.tables[0][:, middle], self.tables[1][:, middle]
+
     def attend(self, rows: Tensor) -> Tensor:
         query, key, value = self.encoder.split_heads(rows if self.encoder.relative else rows.float())  # as is fastest
         bias, scale = None, query.shape[-1] ** -0.5
         if self.encoder.relative:
-            config, scale = self.encoder.config, scale / math.sqrt(3)
-            near = distance_rows(len(rows), config["position_buckets"], config["max_position_embeddings"]).to(
-                rows.device
-            )
-            to_position = skew(query @ self.positions[1].index_select(1, near.flip(0)).mT)
-            from_position = skew(key @ self.positions[0].index_select(1, near).mT).mT
+            scale, (keys, queries) = scale / math.sqrt(3), self.distances(len(rows))
+            to_position, from_position = skew(query @ keys.mT), skew(key @ queries.mT).mT
             bias = ((to_position + from_position) * scale)[None]
         mixed = functional.scaled_dot_product_attention(query[None], key[None], value[None], bias, scale=scale)
         return mixed[0].transpose(0, 1).flatten(1).to(rows.dtype)

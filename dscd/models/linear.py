@@ -37,16 +37,14 @@ def best_precision() -> Precision:
     dtype = torch.bfloat16 if has("avx512_bf16") else torch.float32
     return Precision("cpu", dtype, int8="vnni" if has("avx512_vnni") else "avx2" if has("avx2") else "")
 
-# %% ../../nbs/models/linear.ipynb #b91847f7
-def quantise(rows: Tensor, largest: int = 127, zero: int = 0) -> tuple[Tensor, Tensor]:
-    "Whole numbers within `largest` of `zero`, and the scale of each row."
+# %% ../../nbs/models/linear.ipynb #6784c712
+def quantise(rows: Tensor, largest: int = 127) -> tuple[Tensor, Tensor]:
+    "Whole numbers from -largest to largest, and the scale of each row."
     rows = rows.float()
-    work = rows.abs()
-    scale = work.amax(dim=1, keepdim=True).clamp_(min=1e-8).div_(largest)
-    torch.addcdiv(torch.tensor(float(zero)), rows, scale, out=work)
-    return work.round_().to(torch.uint8 if zero else torch.int8), scale
+    scale = torch.maximum(rows.amax(dim=1), -rows.amin(dim=1)).clamp_(min=1e-8).div_(largest)[:, None]
+    return (rows / scale).round_().to(torch.int8), scale
 
-# %% ../../nbs/models/linear.ipynb #41367225
+# %% ../../nbs/models/linear.ipynb #e9dc7a3d
 Linear = Callable[[Tensor], Tensor]
 
 
@@ -69,13 +67,14 @@ def avx2_product(weight: Tensor, precision: Precision) -> Linear:
     )
 
     def product(rows: Tensor) -> Tensor:
-        rounded, scale = quantise(rows, zero=128)
+        signed, scale = quantise(rows)
+        rounded = signed.view(torch.uint8).bitwise_xor_(128)  # adds 128: unsigned bytes multiply faster
         plain: tuple[object, ...] = None, 1.0, 0, torch.float32, "none", [], ""  # no bias, no further step
         return precision(torch.ops.onednn.qlinear_pointwise(rounded, 1.0, 128, *packed, *plain).mul_(scale))
 
     return product
 
-# %% ../../nbs/models/linear.ipynb #dca5aedd
+# %% ../../nbs/models/linear.ipynb #99c0a875
 def linear(weight: Tensor, bias: Tensor, precision: Precision, exact: int = 16) -> Linear:
     "The function rows -> rows @ weight.T + bias."
     bias = precision(bias)
@@ -83,7 +82,7 @@ def linear(weight: Tensor, bias: Tensor, precision: Precision, exact: int = 16) 
         weight = precision(weight)
         return lambda rows: functional.linear(rows, weight, bias)
     weight = weight.float()
-    steep = weight.abs().amax(dim=1).topk(exact).indices
+    steep = torch.maximum(weight.amax(dim=1), -weight.amin(dim=1)).topk(exact).indices
     kept = precision(weight[steep].T)
     product = {"vnni": vnni_product, "avx2": avx2_product}[precision.int8](weight, precision)
     return lambda rows: product(rows).index_copy_(1, steep, rows @ kept).add_(bias)
