@@ -343,6 +343,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                               'dscd/models/local.py'),
                                    'dscd.models.local.LocalChat.window': ('models/local.html#localchat.window', 'dscd/models/local.py'),
                                    'dscd.models.local._answer': ('models/local.html#_answer', 'dscd/models/local.py'),
+                                   'dscd.models.local._load': ('models/local.html#_load', 'dscd/models/local.py'),
                                    'dscd.models.local._render': ('models/local.html#_render', 'dscd/models/local.py'),
                                    'dscd.models.local.chat_tokens': ('models/local.html#chat_tokens', 'dscd/models/local.py'),
                                    'dscd.models.local.stop_tokens': ('models/local.html#stop_tokens', 'dscd/models/local.py')},

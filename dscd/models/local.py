@@ -45,7 +45,15 @@ def chat_tokens(tokenizer: Any, prompt: str) -> list[int]:
     before, _, after = _render(tokenizer, "\0").partition("\0")
     return encode(before) + encode(prompt, plain=True) + encode(after)
 
-# %% ../../nbs/models/local.ipynb #e703084f
+# %% ../../nbs/models/local.ipynb #d4feb90b
+def _load(files: ModelFiles, adapters: list[Path]) -> Any:
+    "The model with its adapters merged in. Loading comes first, as it names any package that is missing."
+    model = merge(load_model(files), adapters)
+    from dscd.models.generation import with_fast_attention
+
+    return with_fast_attention(model)
+
+# %% ../../nbs/models/local.ipynb #57ec9fb4
 @dataclass
 class LocalChat(CachedChat):
     "A hub model or a folder. With an adapter, `name` may be left to the adapter."
@@ -76,10 +84,7 @@ class LocalChat(CachedChat):
 
     @cached_property
     def model(self) -> Any:
-        model = merge(load_model(self.files), self.adapters)
-        from dscd.models.generation import with_fast_attention
-
-        return with_fast_attention(model)
+        return _load(self.files, self.adapters)
 
     @cached_property
     def window(self) -> int:
@@ -98,10 +103,8 @@ class LocalChat(CachedChat):
         return self._identity
 
     def describe(self) -> dict[str, Any]:
-        return self._identity | {
-            "model": self.files.public_name,
-            "adapter": self.adapters[-1].name if self.adapters else None,
-        }
+        adapter = self.adapters[-1].name if self.adapters else None
+        return self._identity | {"model": self.files.public_name, "adapter": adapter}
 
     def room(self, prompt: str) -> int:
         return self.window - len(chat_tokens(self.tokenizer, prompt))

@@ -140,7 +140,25 @@ _COUNT = (
 _MONTH = any_of("January February March April May June July August September October November December")
 _PARTY = rf"(?:[Tt]he )?{_NAME}|[Tt]he {_WORD}"
 
-# %% ../../nbs/pairs/alterations_lexicon.ipynb #2d83bae2
+# %% ../../nbs/pairs/alterations_lexicon.ipynb #137cf336
+_TAIL = (
+    r";|, "
+    + any_of("and but which who whose where when while whereas although though with as so yet because including")
+    + r"|, "
+    + any_of("after before until even then despite for in on at to from not nor such especially")
+    + r"|, (?:an?|the|his|her|its|their) (?=[^,]*$)"
+    + rf"|, (?:\w+ing (?:{_OBJECT}|{_PREPOSITION}|\d)|{_PAST} )"
+    + rf"| (?:and|but) (?:{any_of(f'{_PRONOUNS} {_AUXILIARIES} then later')}|\w+ly {_PAST}|(?:{_PAST}|{any_of(' '.join(sorted(_FINITE)))}) (?:{_OBJECT}|{_PREPOSITION}))"
+)
+_RELATION = (
+    r"((?:will (?:replace|succeed|acquire)|(?:has |had )?(?:replaced|succeeded|defeated|acquired|bought|killed|hired|"
+    r"preceded)|beat|overtook|replaces|owns|employs|(?:is|was) (?:(?:owned|defeated|replaced|succeeded|acquired|killed|hired) by|"
+    r"(?:larger|smaller|older|younger|taller|longer|higher) than|(?:north|south|east|west|a part|part) of|"
+    r"the (?:father|mother|son|daughter|successor|owner|capital) of)) )"
+    rf"({_PARTY})(?<!s)(?=$| {_PREPOSITION})"
+)
+
+# %% ../../nbs/pairs/alterations_lexicon.ipynb #6fee5d25
 ENGLISH = Lexicon(
     sure_verbs=word_set(f"{_AUXILIARIES} {_SURE}")
     | {past for _, _, past, done in _FORMS if past != done} - {"rose", "saw"},
@@ -171,15 +189,7 @@ ENGLISH = Lexicon(
     ),
     no_object=rf"of\b|by (?!\W?\d)|{any_of(' '.join(forms[0] for forms in _FORMS))} (?:that\b|to\b|{_OBJECT})",
     list_end=rf"(?:, {_NAME})+|(?:, {_WORD}(?: {_WORD}){{0,2}})+,? and {_WORD}(?: {_WORD}){{0,2}}",
-    tail=(
-        r";|, "
-        + any_of("and but which who whose where when while whereas although though with as so yet because including")
-        + r"|, "
-        + any_of("after before until even then despite for in on at to from not nor such especially")
-        + r"|, (?:an?|the|his|her|its|their) (?=[^,]*$)"
-        + rf"|, (?:\w+ing (?:{_OBJECT}|{_PREPOSITION}|\d)|{_PAST} )"
-        + rf"| (?:and|but) (?:{any_of(f'{_PRONOUNS} {_AUXILIARIES} then later')}|\w+ly {_PAST}|(?:{_PAST}|{any_of(' '.join(sorted(_FINITE)))}) (?:{_OBJECT}|{_PREPOSITION}))"
-    ),
+    tail=_TAIL,
     coordinate=r";|,? (?:and|but|so|yet) ",
     negations=_english_negations(),
     needs_negation=r"\b" + any_of("any\\w* ever yet at_all until necessarily long far help bear enough"),
@@ -198,13 +208,7 @@ ENGLISH = Lexicon(
     + r" \W?$",
     embedding=r"\b"
     + any_of("that who which when where while because as until after before since than including includes? included"),
-    relation=(
-        r"((?:will (?:replace|succeed|acquire)|(?:has |had )?(?:replaced|succeeded|defeated|acquired|bought|killed|hired|"
-        r"preceded)|beat|overtook|replaces|owns|employs|(?:is|was) (?:(?:owned|defeated|replaced|succeeded|acquired|killed|hired) by|"
-        r"(?:larger|smaller|older|younger|taller|longer|higher) than|(?:north|south|east|west|a part|part) of|"
-        r"the (?:father|mother|son|daughter|successor|owner|capital) of)) )"
-        rf"({_PARTY})(?<!s)(?=$| {_PREPOSITION})"
-    ),
+    relation=_RELATION,
     party=rf"(?:{_PARTY})(?<!s)",
     join=english_join,
 )

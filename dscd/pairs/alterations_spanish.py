@@ -19,22 +19,27 @@ _NOUN_LIKE = frozenset(row.finite[0] for row in VERBS.values() if row.finite[0].
 _NOUN_LIKE |= word_set("debate hace")
 _DENIALS = {start: f"no {start}" for start in _FINITE | _CLITICS}
 
-# %% ../../nbs/pairs/alterations_spanish.ipynb #1dfc8600
+# %% ../../nbs/pairs/alterations_spanish.ipynb #a27b0e08
 _CAPITAL = "[A-ZÁÉÍÓÚÑ]"
 _ARTICLE = any_of("el la los las un una su sus")
 _PREPOSITION = any_of(
     "a al de del en por para con sin sobre tras ante contra desde hasta entre durante como bajo mediante"
 )
 _OBJECT = rf" (?!que\b|{_PREPOSITION})"
-_ANTONYMS = (
-    (
-        opposite_verbs("""aprobar>rechazar aceptar/rechazar confirmar/desmentir permitir/prohibir autorizar>prohibir
+
+# %% ../../nbs/pairs/alterations_spanish.ipynb #6411065a
+_DECISIONS = opposite_verbs("""aprobar>rechazar aceptar/rechazar confirmar/desmentir permitir/prohibir autorizar>prohibir
         negar>admitir ratificar>rechazar avalar>rechazar respaldar>rechazar apoyar>rechazar condenar>aplaudir lamentar>celebrar
         aumentar/reducir incrementar>reducir elevar>reducir ampliar>reducir mejorar/empeorar facilitar/dificultar
         fortalecer/debilitar acelerar/frenar impulsar>frenar comprar/vender
         cancelar>mantener suspender>reanudar eliminar>mantener descartar>confirmar prevenir>provocar evitar>provocar
         construir/destruir inaugurar>cerrar incluir>excluir recomendar>desaconsejar cumplir>incumplir
-        violar>cumplir publicar>ocultar exhibir>ocultar aliviar/agravar impedir>permitir"""),
+        violar>cumplir publicar>ocultar exhibir>ocultar aliviar/agravar impedir>permitir""")
+
+# %% ../../nbs/pairs/alterations_spanish.ipynb #98631158
+_ANTONYMS = (
+    (
+        _DECISIONS,
         rf"$| por (?:el |la )?{_CAPITAL}|{_OBJECT}(?!\w+[aei]r(?:se)?\b)",
     ),
     (

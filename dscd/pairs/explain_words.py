@@ -31,9 +31,8 @@ def root(word: str, language: str) -> str:
         return _ENDINGS["es"].sub("", word).replace("ie", "e").replace("ue", "o")
     return re.sub(r"(?<=\w\w)(\w)\1$", r"\1", _ENDINGS["en"].sub("", _BASES.get(word, word))).replace("y", "i")
 
-# %% ../../nbs/pairs/explain_words.ipynb #9d72ae51
-_CONTRASTS = {
-    "en": """rise risen increase grow grown growth climb raise gain boost expand soar surge jump double up / fall fallen decrease
+# %% ../../nbs/pairs/explain_words.ipynb #41e9a38c
+_ENGLISH_CONTRASTS = """rise risen increase grow grown growth climb raise gain boost expand soar surge jump double up / fall fallen decrease
     decline drop shrink shrank shrunk reduce reduction lower cut plunge slump diminish down; more most majority / less fewer least minority;
     many numerous plenty abundant / few scarce; maximum / minimum; high higher highest tall / low lower lowest;
     large larger largest big bigger biggest huge enormous vast giant massive / small smaller smallest tiny little;
@@ -69,8 +68,10 @@ _CONTRASTS = {
     bright white / dark black; day morning / night evening; summer / winter; loud noisy / quiet silent; soft smooth / hard rough;
     awake wake / asleep sleep; together unite merge / apart alone separate divide split; marry / divorce single; male man men boy / female woman women girl;
     automatic automatically / manual; online / offline; natural / artificial synthetic; urban / rural; domestic local / foreign;
-    deliberate intentional / accidental; cause encourage promote / prevent discourage deter; push / pull; beautiful pretty / ugly""",
-    "es": """subir aumentar aumento crecer crecimiento incrementar incremento elevar ampliar alza encarecer / bajar disminuir disminución
+    deliberate intentional / accidental; cause encourage promote / prevent discourage deter; push / pull; beautiful pretty / ugly"""
+
+# %% ../../nbs/pairs/explain_words.ipynb #f7514ea3
+_SPANISH_CONTRASTS = """subir aumentar aumento crecer crecimiento incrementar incremento elevar ampliar alza encarecer / bajar disminuir disminución
     reducir reducción redujo caer cae cayó caída descender descenso recortar rebajar abaratar; más mayoría / menos minoría; mayor / menor;
     mucho numeroso abundante / poco escaso; máximo / mínimo; alto / bajo; gran grande enorme / pequeño diminuto; largo / corto breve;
     ancho / estrecho; pesado / ligero; rápido veloz acelerar / lento frenar; temprano pronto adelantar / tarde retrasar;
@@ -93,8 +94,10 @@ _CONTRASTS = {
     mismo igual idéntico similar / distinto diferente; presente asistir / ausente faltar; público / privado secreto; revelar mostrar / ocultar esconder;
     permanente definitivo / temporal provisional; común frecuente / raro; total completo / parcial; caliente calor cálido / frío; húmedo mojado / seco;
     lleno / vacío; limpio / sucio; claro blanco / oscuro negro; día / noche; verano / invierno; junto unir / separar dividir;
-    hombre masculino / mujer femenino; automático / manual; natural / artificial; urbano / rural; nacional local / extranjero; encender / apagar""",
-}
+    hombre masculino / mujer femenino; automático / manual; natural / artificial; urbano / rural; nacional local / extranjero; encender / apagar"""
+
+# %% ../../nbs/pairs/explain_words.ipynb #df77099c
+_CONTRASTS = {"en": _ENGLISH_CONTRASTS, "es": _SPANISH_CONTRASTS}
 
 
 @cache
