@@ -9,7 +9,7 @@ __all__ = ['Kind', 'Sentence', 'Document']
 from dataclasses import dataclass
 from typing import Literal
 
-# %% ../../nbs/core/document.ipynb #c6524f1b
+# %% ../../nbs/core/document.ipynb #d3a533b2
 Kind = Literal["prose", "heading", "item", "row"]
 
 
@@ -26,7 +26,16 @@ class Sentence:
     kind: Kind = "prose"
     block: int = 0  # the paragraph, heading, list item or row that holds it, from 0
     heading: str = ""  # the nearest heading above it
-    page: int | None = None
+    page: int | None = None  # of a PDF, from 1
+    paragraph: int | None = None  # of a Word file, from 1
+    path: str | None = None  # of its document, where several are checked together
+
+    @property
+    def place(self) -> str:
+        "Where a reader would look for it. A PDF or a Word file has no lines of its own."
+        if self.page is not None:
+            return f"page {self.page}"
+        return f"line {self.line}" if self.paragraph is None else f"paragraph {self.paragraph}"
 
 # %% ../../nbs/core/document.ipynb #1bb2c8d6
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Finding', 'Trace', 'Report']
 
-# %% ../../nbs/core/report.ipynb #6827ee28
+# %% ../../nbs/core/report.ipynb #e41f4995
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from html import escape
@@ -13,9 +13,9 @@ from itertools import zip_longest
 from typing import Any, Literal
 
 from .answer import Answer, parse_answer
-from .document import Sentence
+from .document import Document, Sentence
 
-# %% ../../nbs/core/report.ipynb #3816b173
+# %% ../../nbs/core/report.ipynb #2e2de463
 @dataclass(frozen=True)
 class Finding:
     "One contradiction."
@@ -29,9 +29,10 @@ class Finding:
     ] = ()  # for each sentence, its clashing words as spans of the document
 
     def to_json(self) -> dict[str, Any]:
-        keys = ("text", "start", "end", "line", "column", "page")
+        keys = ("text", "start", "end", "line", "column", "page", "paragraph")
         evidence = [
             {key: getattr(sentence, key) for key in keys}
+            | ({} if sentence.path is None else {"path": sentence.path})
             | {"marks": [{"start": start, "end": end} for start, end in spans]}
             for sentence, spans in zip_longest(self.evidence, self.marks, fillvalue=())
         ]
@@ -67,7 +68,7 @@ class Trace:
         answer = parse_answer(f"<think>{self.reasoning}</think>{self.text}" if apart else self.text)
         return replace(answer, verdict=None, strict=False) if self.cut_off or self.error is not None else answer
 
-# %% ../../nbs/core/report.ipynb #51816295
+# %% ../../nbs/core/report.ipynb #a7d5a333
 @dataclass(frozen=True)
 class Report:
     "The result for one document, with the best finding first."
@@ -79,6 +80,14 @@ class Report:
     unplaced: bool = False  # the error is that a model said yes, and quoted nothing that is in the document
     reasoning: str | None = None  # a language model's
     traces: tuple[Trace, ...] = field(default=(), repr=False)
+    record: int | None = None  # in a corpus, the line on which the record starts; `path` is then "FILE:LINE"
+    accepted: int = 0  # how many findings a baseline took out
+    document: Document | None = field(default=None, repr=False, compare=False)  # what was read, for showing it
+
+    @property
+    def file(self) -> str:
+        "The file that holds the document."
+        return self.path if self.record is None else self.path.removesuffix(f":{self.record}")
 
     @property
     def verdict(self) -> bool | None:
@@ -94,13 +103,14 @@ class Report:
         return "contradiction" if self.findings else "clean"
 
     def to_json(self) -> dict[str, Any]:
+        optional = {"record": self.record, "accepted": self.accepted or None, "reasoning": self.reasoning}
         return {
             "path": self.path,
             "status": self.status,
             "score": None if self.error is not None else round(self.score, 4),
             "error": self.error,
             "findings": [finding.to_json() for finding in self.findings],
-        } | ({} if self.reasoning is None else {"reasoning": self.reasoning})
+        } | {key: value for key, value in optional.items() if value is not None}
 
     def _repr_html_(self) -> str:
         items = ""

@@ -15,7 +15,7 @@ import sentencex
 
 from ..core.document import Kind
 
-# %% ../../nbs/reading/sentences.ipynb #27fb231b
+# %% ../../nbs/reading/sentences.ipynb #1888a3c9
 GAP = "\u2060"
 
 
@@ -27,6 +27,7 @@ class Block:
     text: str  # as long as its source, with markup overwritten
     kind: Kind = "prose"
     plain: str | None = None  # when given, the block is one sentence that reads like this
+    paragraph: int | None = None  # in a Word file
 
 # %% ../../nbs/reading/sentences.ipynb #4cfaabb3
 def _compose(match: re.Match[str]) -> str:

@@ -16,9 +16,9 @@ from .lines import text_blocks
 from .markdown import markdown_blocks
 from .sentences import GAP, Block, normalise, split
 
-# %% ../../nbs/reading/text.ipynb #4362c923
-def assemble(text: str, blocks: Sequence[Block], path: str) -> Document:
-    "The Document of a text whose blocks are known."
+# %% ../../nbs/reading/text.ipynb #55ff9f06
+def assemble(text: str, blocks: Sequence[Block], path: str, comments: Sequence[tuple[int, int]] = ()) -> Document:
+    "The Document of a text whose blocks are known. `comments` are the spans of its HTML comments."
     language = detect_language("\n".join(block.plain or block.text for block in blocks).replace(GAP, ""))
     lines = [0, *(match.end() for match in re.finditer(r"\r\n?|\n", text))]
     sentences: list[Sentence] = []
@@ -29,7 +29,10 @@ def assemble(text: str, blocks: Sequence[Block], path: str) -> Document:
         for start, end, plain in found:
             line = bisect_right(lines, start)
             column = start - lines[line - 1] + 1
-            sentences.append(Sentence(text[start:end], start, end, line, column, plain, block.kind, number, heading))
+            where = (start, end, line, column)
+            sentences.append(
+                Sentence(text[start:end], *where, plain, block.kind, number, heading, None, block.paragraph)
+            )
         if block.kind == "heading" and found:
             heading = " ".join(plain for _, _, plain in found)
     return Document(text, tuple(sentences), path, language)
