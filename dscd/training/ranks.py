@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['PATIENCE', 'NO_REPORTS', 'is_first', 'say', 'loopback_store', 'join', 'run_rank']
 
-# %% ../../nbs/training/ranks.ipynb #02fde203
+# %% ../../nbs/training/ranks.ipynb #bd96ff4a
 import argparse
 import os
 import signal
 import socket
+import sys
 import threading
 from collections.abc import Callable
 from datetime import timedelta
@@ -59,7 +60,7 @@ def join(job: Job) -> None:
     if (joined := PartialState(backend=backend).num_processes) != job.layout.ranks:
         raise DscdError(f"the job is laid out for {job.layout.ranks} ranks, and {joined} were started")
 
-# %% ../../nbs/training/ranks.ipynb #b3ef5b5e
+# %% ../../nbs/training/ranks.ipynb #87801256
 def _die_with_the_caller() -> None:
     os.read(0, 1)
     os.killpg(0, signal.SIGKILL)
@@ -85,3 +86,5 @@ def run_rank(trainer: Callable[[Job], None]) -> None:
 
     distributed.barrier()
     distributed.destroy_process_group()
+    sys.stdout.flush()
+    os._exit(0)
