@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Source', 'corpus_files', 'read_corpus']
 
-# %% ../../nbs/reading/corpus.ipynb #5f9066ae
+# %% ../../nbs/reading/corpus.ipynb #95a59fa8
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,7 +14,9 @@ from pathlib import Path
 from ..core.document import Document
 from ..core.errors import DscdError
 from ..core.files import parse_jsonl
-from .files import decode, find_files, read
+from .files import decode
+from .folders import find_files
+from .inputs import read
 from .text import parse
 
 # %% ../../nbs/reading/corpus.ipynb #41a9eb2d
@@ -49,7 +51,7 @@ def _stories(path: Path) -> Iterator[Source]:
     except (ValueError, AttributeError, KeyError, TypeError):
         raise DscdError(f"{path}: not in StorySumm's format; give your own documents as a .jsonl file") from None
 
-# %% ../../nbs/reading/corpus.ipynb #923795a8
+# %% ../../nbs/reading/corpus.ipynb #6904a80d
 def corpus_files(path: Path, skip: Path | None = None) -> list[Path]:
     "The files that a path stands for, less those of the inner folder `skip`."
     if not path.exists():
@@ -58,7 +60,7 @@ def corpus_files(path: Path, skip: Path | None = None) -> list[Path]:
     if skip and path.resolve() in skip.resolve().parents:
         files = [file for file in files if not file.resolve().is_relative_to(skip.resolve())]
     if not files:
-        raise DscdError(f"{path}: the folder holds no text or Markdown file; name a .jsonl file itself")
+        raise DscdError(f"{path}: the folder holds no document; name a .jsonl file itself")
     return files
 
 

@@ -5,20 +5,24 @@
 # %% auto #0
 __all__ = ['assemble', 'parse', 'parse_unnamed']
 
-# %% ../../nbs/reading/text.ipynb #8440707d
+# %% ../../nbs/reading/text.ipynb #94f350ea
 import re
 from bisect import bisect_right
 from collections.abc import Sequence
 
-from ..core.document import Document, Sentence
+from ..core.document import MOST_SENTENCES, Document, Sentence
+from ..core.errors import DscdError
+from .ignoring import hide_markers, without_ignored
 from .language import detect_language
 from .lines import text_blocks
-from .markdown import markdown_blocks
+from .markdown import markdown_blocks, markdown_markers
 from .sentences import GAP, Block, normalise, split
 
-# %% ../../nbs/reading/text.ipynb #55ff9f06
+# %% ../../nbs/reading/text.ipynb #47cfcf4b
 def assemble(text: str, blocks: Sequence[Block], path: str, comments: Sequence[tuple[int, int]] = ()) -> Document:
     "The Document of a text whose blocks are known. `comments` are the spans of its HTML comments."
+    if comments:
+        blocks = without_ignored(normalise(text), blocks, comments)
     language = detect_language("\n".join(block.plain or block.text for block in blocks).replace(GAP, ""))
     lines = [0, *(match.end() for match in re.finditer(r"\r\n?|\n", text))]
     sentences: list[Sentence] = []
@@ -33,6 +37,8 @@ def assemble(text: str, blocks: Sequence[Block], path: str, comments: Sequence[t
             sentences.append(
                 Sentence(text[start:end], *where, plain, block.kind, number, heading, None, block.paragraph)
             )
+        if len(sentences) > MOST_SENTENCES:
+            raise DscdError(f"{path}: it has over {MOST_SENTENCES:,} sentences, the limit for one document; split it")
         if block.kind == "heading" and found:
             heading = " ".join(plain for _, _, plain in found)
     return Document(text, tuple(sentences), path, language)
@@ -40,8 +46,11 @@ def assemble(text: str, blocks: Sequence[Block], path: str, comments: Sequence[t
 
 def parse(text: str, path: str = "<text>", markdown: bool = False) -> Document:
     "Read plain text or Markdown. `path` is only the name that reports give it."
-    find_blocks = markdown_blocks if markdown else text_blocks
-    return assemble(text, find_blocks(normalise(text)), path)
+    source = normalise(text)
+    if markdown:
+        return assemble(text, markdown_blocks(source), path, markdown_markers(source))
+    source, markers = hide_markers(source)
+    return assemble(text, text_blocks(source), path, markers)
 
 # %% ../../nbs/reading/text.ipynb #1d707735
 def parse_unnamed(text: str, path: str = "<text>") -> Document:

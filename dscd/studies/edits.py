@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Span', 'Planted', 'plant', 'pair_at', 'fingerprint', 'Source', 'source_of', 'records', 'load_sources']
 
-# %% ../../nbs/studies/edits.ipynb #47a59a4a
+# %% ../../nbs/studies/edits.ipynb #e8875909
 import hashlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -15,7 +15,9 @@ from typing import Any
 from ..core.errors import DscdError
 from ..core.files import parse_jsonl
 from ..pairs.claims import Claim, Pair, halves
-from ..reading.files import decode, find_files, read
+from ..reading.files import decode
+from ..reading.folders import find_files
+from ..reading.inputs import read
 
 # %% ../../nbs/studies/edits.ipynb #d0867ead
 Span = tuple[int, int]
