@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['check']
 
-# %% ../../nbs/app/api.ipynb #0cebfca4
+# %% ../../nbs/app/api.ipynb #ed854638
+from dataclasses import replace
 from functools import lru_cache
 from os import PathLike
 from pathlib import Path
@@ -16,7 +17,7 @@ from ..core.engine import Engine
 from ..core.errors import DscdError
 from ..core.report import Report
 
-# %% ../../nbs/app/api.ipynb #d0232f01
+# %% ../../nbs/app/api.ipynb #f8e84ba8
 @lru_cache(maxsize=1)
 def _engine(**options: Any) -> Engine:
     return make_engine(**options)
@@ -27,7 +28,7 @@ def check(source: str | PathLike[str], **options: Any) -> Report:
 
     The options are those of `dscd check`, such as `threshold=0.8`. Raises `DscdError` if the text could not be checked.
     """
-    from dscd.reading.files import read
+    from dscd.reading.inputs import read
     from dscd.reading.text import parse_unnamed
 
     document = parse_unnamed(source) if isinstance(source, str) else read(Path(source))
@@ -35,4 +36,4 @@ def check(source: str | PathLike[str], **options: Any) -> Report:
     if report.error is not None:
         _engine.cache_clear()  # the next call tries a failed download again
         raise DscdError(f"{report.path}: {report.error}")
-    return report
+    return replace(report, document=document)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['same_contradiction', 'distinct', 'NliEngine']
 
-# %% ../../nbs/engines/nli.ipynb #688ca6a2
+# %% ../../nbs/engines/nli.ipynb #02f2cb45
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from ..core.document import Document
-from ..core.errors import DscdError
+from ..core.errors import DscdError, first_line
 from ..core.files import file_hash
 from ..core.report import Finding, Report
 from ..core.resources import resource
@@ -40,7 +40,7 @@ def distinct(scored: Iterable[Scored], meaning: Mapping[Claim, np.ndarray]) -> l
             kept.append(candidate)
     return kept
 
-# %% ../../nbs/engines/nli.ipynb #216f1318
+# %% ../../nbs/engines/nli.ipynb #03263910
 class NliEngine:
     "Finds contradictions between sentences, and between the clauses of one."
 
@@ -76,9 +76,10 @@ class NliEngine:
     def check(self, documents: Iterable[Document]) -> Iterator[Report]:
         for document in documents:
             try:
-                yield self.report(document)
-            except DscdError as error:
-                yield Report(document.path, error=str(error))
+                report = self.report(document)
+            except (DscdError, MemoryError, RuntimeError) as error:  # torch tells of a lack of memory as the last
+                report = Report(document.path, error=first_line(error))
+            yield report
 
     def describe(self) -> dict[str, Any]:
         models = {

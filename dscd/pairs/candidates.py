@@ -30,19 +30,23 @@ def word_vectors(bags: Sequence[frozenset[str]], sentences: int, columns: int = 
             vectors[row, code % columns] += math.log(1 + 20 / max(counts[stem], 1)) * (1 if code >> 31 else -1)
     return vectors
 
-# %% ../../nbs/pairs/candidates.ipynb #61324e8f
-def proposals(vectors: np.ndarray, near: int = 4, likest: int = 6) -> tuple[list[tuple[int, int]], np.ndarray]:
-    "Pairs (i, j) with i < j, and each row's greatest likeness to another."
+# %% ../../nbs/pairs/candidates.ipynb #9ddb0adf
+def proposals(
+    vectors: np.ndarray, near: int = 4, likest: int = 6, files: np.ndarray | None = None
+) -> tuple[list[tuple[int, int]], np.ndarray]:
+    "Pairs (i, j) with i < j, and each row's greatest likeness to another. With `files`, pairs span two of them."
     count = len(vectors)
     pairs = {(i, j) for i in range(count) for j in range(i + 1, min(i + near + 1, count))}
     best = np.zeros(count, dtype=np.float32)
     for start in range(0, count, 512):
         block = vectors[start : start + 512] @ vectors.T
         np.fill_diagonal(block[:, start:], -1)
+        if files is not None:
+            block[files[start : start + 512, None] == files] = -2
         best[start : start + 512] = block.max(axis=1)
         top = np.argpartition(-block, min(likest, count) - 1, axis=1)[:, :likest]
         pairs.update((min(i, j), max(i, j)) for i, row in enumerate(top.tolist(), start) for j in row if i != j)
-    return sorted(pairs), best
+    return sorted((i, j) for i, j in pairs if files is None or files[i] != files[j]), best
 
 # %% ../../nbs/pairs/candidates.ipynb #3c396e74
 def echoes(parts: Sequence[Claim], i: np.ndarray, j: np.ndarray) -> np.ndarray:
@@ -54,7 +58,7 @@ def echoes(parts: Sequence[Claim], i: np.ndarray, j: np.ndarray) -> np.ndarray:
         for a, b in zip(i.tolist(), j.tolist(), strict=True)
     ])  # fmt: skip
 
-# %% ../../nbs/pairs/candidates.ipynb #0ab8eba0
+# %% ../../nbs/pairs/candidates.ipynb #c39c096e
 SEMANTIC, LEXICAL, INSIDE, LENGTHS, ECHO, WIDTH = 0, 1, 4, [7, 15], 23, 25  # some columns, and their count
 
 
@@ -74,9 +78,10 @@ def features(
     mass = (wording**2).sum(axis=1) + 1e-6
     lexical = shared / np.sqrt(mass[i] * mass[j])
     index, block = np.array([(part.index, part.sentence.block) for part in parts]).T
-    distance = index[j] - index[i]
+    apart = np.array([parts[a].sentence.path != parts[b].sentence.path for a, b in zip(i, j, strict=True)])
+    distance = np.where(apart, 30, index[j] - index[i])  # another file is as far as can be
     columns = [semantic, lexical, np.log1p(shared.clip(0)) / 3, np.log1p(distance.clip(0, 30)) / 3]
-    columns += [distance == 0, distance == 1, block[i] == block[j]]
+    columns += [distance == 0, distance == 1, (block[i] == block[j]) & ~apart]
     own = np.array([
         (math.log1p(len(part.text.split())) / 3, bool(part.lead), part.sentence.kind == "heading", part.text.endswith("?"),
          bool(NEGATION[language].search(part.text)), bool(NUMBER[language].search(part.text)))
@@ -85,7 +90,7 @@ def features(
     sides = [np.c_[own[k], shared / mass[k], (best[k] - semantic - lexical) * (distance > 0)] for k in (i, j)]
     return np.column_stack([*columns, np.minimum(*sides), np.maximum(*sides), echoes(parts, i, j)]).astype(np.float32)
 
-# %% ../../nbs/pairs/candidates.ipynb #8a2b2b6b
+# %% ../../nbs/pairs/candidates.ipynb #c7cb2f22
 Embed = Callable[[Sequence[str]], np.ndarray]
 
 
@@ -103,12 +108,14 @@ def propose(found: Sequence[Claim], language: str, embed: Embed) -> Pool:
     count, nothing = len(found), Pool([], np.zeros((0, WIDTH), dtype=np.float32), {})
     if not found:
         return nothing
-    cut = [(k, half) for k, claim in enumerate(found) for half in halves(claim, language) or ()]
+    paths = [claim.sentence.path for claim in found]  # in a body of files, only pairs that span two are wanted
+    files = None if paths[0] is None else np.cumsum([True, *(one != other for one, other in pairwise(paths))])
+    cut = [(k, half) for k, claim in enumerate(found) if files is None for half in halves(claim, language) or ()]
     parts = [*found, *(half for _, half in cut)]
     meaning = embed([claim.text for claim in found])[[*range(count), *(k for k, _ in cut)]]  # a half has its whole's
     wording = word_vectors([stems(part.text, language) for part in parts], count)
     unit = wording[:count] / (np.linalg.norm(wording[:count], axis=1, keepdims=True) + 1e-6)
-    across, best = proposals(np.hstack([meaning[:count], unit]))
+    across, best = proposals(np.hstack([meaning[:count], unit]), near=4 if files is None else 0, files=files)
     pairs = [(i, j) for i, j in across if parts[i].text != parts[j].text] + [
         (i, i + 1) for i in range(count, len(parts), 2)
     ]

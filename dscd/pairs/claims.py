@@ -34,12 +34,14 @@ class Claim:
 def opening(text: str, count: int = 8) -> str:
     return " ".join(text.split()[:count])[: count * 12]
 
-# %% ../../nbs/pairs/claims.ipynb #6cf01705
+# %% ../../nbs/pairs/claims.ipynb #6d148867
 def claims(document: Document, windows: Callable[[str], list[str]] = lambda text: [text]) -> list[Claim]:
     "The claims of a document, in reading order."
     found: dict[tuple[str, str, str], Claim] = {}
     for index, sentence in enumerate(document.sentences):
-        before = document.sentences[index - 1].plain if index else ""
+        before = (
+            document.sentences[index - 1].plain if index and document.sentences[index - 1].path == sentence.path else ""
+        )
         leans = before.endswith("?") or LEANS_BACK[document.language].match(sentence.plain)
         lead = opening(before) if leans else ""
         for text in windows(sentence.plain):

@@ -24,13 +24,14 @@ from ..reading.contradoc import read_contradoc
 from ..reading.text import parse
 from ..scoring.results import balanced_sample
 
-# %% ../../nbs/studies/speed.ipynb #d5568805
+# %% ../../nbs/studies/speed.ipynb #6bbf0ae3
 def timed_check(texts: Sequence[str]) -> dict[str, Any]:
     "Seconds, peak memory and reports of one `dscd check` over these texts."
     with TemporaryDirectory() as folder:
         for number, text in enumerate(texts):
             Path(folder, f"{number:05}.txt").write_text(text, encoding="utf-8")
         command = [str(Path(sys.executable).with_name("dscd")), "check", folder, "--format", "json", "--exit-zero"]
+        command += ["--no-cache", "--isolated"]
         start = time.perf_counter()
         with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
             assert process.stdout
