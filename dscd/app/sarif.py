@@ -94,13 +94,15 @@ def _notification(report: Report) -> dict[str, Any]:
         ],
     }
 
-# %% ../../nbs/app/sarif.ipynb #73b0af59
+# %% ../../nbs/app/sarif.ipynb #a168fec5
 def render_sarif(reports: Sequence[Report]) -> str:
     results, seen = [], Counter[tuple[str, str]]()
     for report, findings in placed(reports):
         for finding, places in findings:
             seen[key := (report.file, fingerprint(finding))] += 1
-            results.append(result(finding, places) | {"partialFingerprints": {"sentences/v1": f"{key[1]}:{seen[key]}"}})
+            names = ["sentences/v1"] if places[0].region else ["sentences/v1", "primaryLocationLineHash"]
+            prints = dict.fromkeys(names, f"{key[1]}:{seen[key]}")
+            results.append(result(finding, places) | {"partialFingerprints": prints})
     errors = [_notification(report) for report in reports if report.error is not None]
     run = {
         "tool": {"driver": {"name": "dscd", "version": __version__, "rules": [RULE]}},

@@ -17,8 +17,11 @@ def first_line(error: BaseException) -> str:
     "The first line of a library's message, or the exception's name when it has none."
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
-# %% ../../nbs/core/errors.ipynb #bb42c7d8
+# %% ../../nbs/core/errors.ipynb #c5f0c493
 def require(module: str, extra: str) -> None:
     "Stop with the install command when an optional dependency is missing."
     if find_spec(module) is None:
-        raise DscdError(f'{module} is not installed: run pip install ".[{extra}]" in the dscd checkout')
+        raise DscdError(
+            f'{module} is not installed: run pip install ".[{extra}]" in a dscd checkout, '
+            f'or pip install "dscd[{extra}] @ URL" with the URL of the wheel or git repository that dscd came from'
+        )

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Checkpoint']
 
-# %% ../../nbs/models/hub.ipynb #e31b8545
+# %% ../../nbs/models/hub.ipynb #09c5b574
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from tokenizers import Tokenizer
 
 from ..core.errors import DscdError, first_line
 
-# %% ../../nbs/models/hub.ipynb #63f09265
+# %% ../../nbs/models/hub.ipynb #2fcda8c3
 @dataclass(frozen=True)
 class Checkpoint:
     "A model on the Hugging Face hub, at one commit."
@@ -23,12 +24,16 @@ class Checkpoint:
 
     def file(self, filename: str) -> Path:
         "One of its files. A cached file of a pinned commit is returned without any request."
-        from huggingface_hub import hf_hub_download
+        from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
+        from huggingface_hub.errors import HfHubHTTPError
 
         try:
+            if try_to_load_from_cache(self.name, filename, revision=self.revision) is None:
+                with suppress(HfHubHTTPError):
+                    get_hf_file_metadata(hf_hub_url(self.name, filename, revision=self.revision))
             return Path(hf_hub_download(self.name, filename, revision=self.revision))
         except Exception as error:  # the hub client, the HTTP library and the disk each raise their own kinds
-            raise DscdError(f"cannot download the model {self.name}: {first_line(error)}") from error
+            raise DscdError(f"cannot download the model {self.name} from Hugging Face: {first_line(error)}") from error
 
     def tokenizer(self) -> Tokenizer:
         "Its tokenizer, set never to cut or pad, and to read a document's own `[SEP]` as plain text."
