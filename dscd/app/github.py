@@ -23,14 +23,14 @@ def command(lines: Sequence[str], **properties: str | int | None) -> str:
     values = ",".join(f"{key}={value.replace(':', '%3A').replace(',', '%2C')}" for key, value in given.items())
     return f"::error {values}::{'%0A'.join(map(data, lines))}\n"
 
-# %% ../../nbs/app/github.ipynb #9fbc4a4f
+# %% ../../nbs/app/github.ipynb #1717756b
 def _where(place: Place) -> dict[str, int | None]:
     if place.region is None:
         return {"line": place.line}
     line, column, end_line, end_column = place.region
     if line < end_line:
         return {"line": line, "endLine": end_line}
-    return {"line": line, "endLine": line, "col": column, "endColumn": end_column - 1}
+    return {"line": line, "endLine": line, "col": column, "endColumn": end_column}
 
 
 def _file(report: Report) -> str | None:
