@@ -4,7 +4,7 @@
         chat = open_chat("any-model", base_url=server.url, cache=False)
 
 The script gets each request's JSON body, on the request's own thread, and returns a string, a `Say`, a `Fault` or
-`HANG_UP`. `server.bodies` and `server.headers` list what arrived, retries included.
+`HANG_UP`. `server.bodies`, `server.headers` and `server.paths` list what arrived, retries included.
 """
 
 import json
@@ -61,6 +61,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.bodies.append(body)
+        self.server.paths.append(self.path)
         self.server.headers.append({name.lower(): value for name, value in self.headers.items()})
         answer = self.server.script(body) if self.path.endswith("/v1/chat/completions") else Fault(404)
         if isinstance(answer, str):
@@ -92,7 +93,7 @@ class Server(ThreadingHTTPServer):
 def scripted_server(script):
     """Serves `script` until the block ends. `server.script` may be replaced meanwhile."""
     with Server(("127.0.0.1", 0), Handler) as server:
-        server.script, server.bodies, server.headers = script, [], []
+        server.script, server.bodies, server.headers, server.paths = script, [], [], []
         server.url = f"http://127.0.0.1:{server.server_port}/v1"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:

@@ -20,6 +20,11 @@ HEADER = "import os, subprocess, sys, time\nfrom pathlib import Path\nrun = Path
 MIX = "(run / 'dough.txt').write_text(f'{eggs} eggs {recipe and Path(recipe, \"a.txt\").read_text()}')"
 BAKE = "(run / 'cake').mkdir(exist_ok=True)\n(run / 'cake/slice.txt').write_text((run / 'dough.txt').read_text())"
 SERVE = "(run / 'plate.txt').write_text((run / 'cake/slice.txt').read_text())"
+INPUTS = """
+from pathlib import Path
+def inputs(parameters):
+    return [Path(parameters["recipe"])] if parameters["recipe"] else []
+"""
 PREFLIGHT = """
 from dscd.stages.run import Check
 def preflight(parameters):
@@ -44,7 +49,7 @@ class Kitchen:
         self.bundle = self.site / "dscd" / "_bundle"
         (self.bundle / "nbs" / "stages").mkdir(parents=True)
         (self.bundle / "settings.ini").write_text(SETTINGS)
-        self.stage("01_mix", "eggs = 2\nrecipe = ''\nnote = ''", [], ["dough.txt"], MIX)
+        self.stage("01_mix", "eggs = 2\nrecipe = ''\nnote = ''", [], ["dough.txt"], MIX, module=INPUTS)
         self.bake(HANG, BAKE)
         self.stage("03_serve", "", ["cake"], ["plate.txt"], SERVE)
         self.environment = os.environ | {"PYTHONPATH": str(self.site), "JUPYTER_PATH": str(top / "jupyter")}
@@ -139,16 +144,17 @@ def test_a_later_stage_runs_only_if_its_input_came_out_different(finished):
     assert (finished.run / "plate.txt").read_text() == "3 eggs "
 
 
-def test_a_folder_that_a_parameter_names_is_the_callers_and_is_watched(kitchen):
+def test_a_folder_that_a_stage_lists_is_the_callers_and_is_watched(kitchen):
     (kitchen.home / "book").mkdir()
     (kitchen.home / "book" / "a.txt").write_text("and sugar")
-    arguments = ["--to", "mix", "-p", "recipe", "book", "-p", "note", "."]  # "." holds the outputs too
+    arguments = ["--to", "mix", "-p", "recipe", "book", "-p", "note", "local"]
     kitchen.call(*arguments)
     assert (kitchen.run / "dough.txt").read_text() == "2 eggs and sugar"
     (kitchen.home / "book" / "a.txt").touch()
+    (kitchen.home / "local").mkdir()  # only named like a parameter
     assert kitchen.outlook(*arguments) == ["up to date"]
     (kitchen.home / "book" / "a.txt").write_text("and honey")
-    assert kitchen.outlook(*arguments) == ["would run (the files of recipe changed)"]
+    assert kitchen.outlook(*arguments) == ["would run (a file that it reads from outside the run changed)"]
 
 
 def test_a_changed_notebook_or_output_makes_a_stage_stale(finished):

@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -16,6 +17,7 @@ from dscd.core.prompts import task_prompt
 from dscd.reading.contradoc import read_contradoc
 from dscd.stages import distill, synthesize, verify
 from dscd.stages.catalog import find_stages
+from dscd.stages.ledger import recipe
 from dscd.stages.runner import checks, make_job
 from dscd.training.funnel import Lost
 from dscd.training.operations import OPERATIONS
@@ -140,6 +142,59 @@ def test_from_sources_to_the_training_files(run, tmp_path, server):
     assert [example.id for example in read_contradoc(tmp_path / "test.json")] == ["d7", "d104"]
     lessons = [prompt_of(body) for body in server.bodies if "cite its number" in prompt_of(body)]
     assert len(lessons) == 11 and not any(WHY["contradiction_reason"] in prompt for prompt in lessons)
+
+
+def test_a_local_fluency_model_is_named_without_its_path(run, tmp_path, fluency_model):
+    run(*ALL)
+    assert read_jsonl(tmp_path / "verified.jsonl")[0]["made_by"]["fluency"] == Path(fluency_model).name
+    assert [path.name for path in tmp_path.glob("*.json*") if fluency_model in path.read_text(encoding="utf-8")] == []
+
+
+def test_only_a_folder_that_a_stage_reads_makes_it_stale(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    given = {"editor": "server", "editor_model": "big", "teacher": "local", "teacher_model": "mine"}
+    job = make_job("smoke", None, None, None, given | {"perplexity_model": "fluent", "model": "base"})
+
+    def stale_after(*names):
+        before = [recipe(stage, job.parameters[stage.name], job.folder) for stage in job.stages]
+        for name in names:
+            write_jsonl(tmp_path / name / "config.json", [{}])
+        after = [recipe(stage, job.parameters[stage.name], job.folder) for stage in job.stages]
+        return [stage.name for stage, old, new in zip(job.stages, before, after, strict=True) if old != new]
+
+    assert stale_after("local", "server", "big", "en", "nli", "sft", "full", "auto") == []
+    assert [stale_after("fluent"), stale_after("mine")] == [["verify"], ["distill"]]
+    assert stale_after("base") == ["sft", "grpo", "evaluate"]
+
+
+def test_a_token_in_the_base_url_reaches_the_server_and_nothing_else(dscd_command, server, tmp_path):
+    token = "tok123"
+    server.script = lambda body: Fault(404, f"no route /{token}/v1/chat/completions")
+    given = {"editor": "server", "editor_model": "big", "base_url": server.url.replace("/v1", f"/{token}/v1")}
+    command = ["pipeline", "--to", "synthesize", *(word for pair in given.items() for word in ("-p", *pair))]
+    done = [dscd_command(*command, "--dry-run"), dscd_command(*command)]
+    server.script = lambda body: "[]"
+    done += [dscd_command(*command), dscd_command(*command)]
+    assert [each.returncode for each in done] == [0, 2, 0, 0], done
+    assert "HTTP 404" in done[1].stderr and done[3].stderr.count("up to date") == 2
+    assert set(server.paths) == {f"/{token}/v1/chat/completions"}
+    assert not any(token in each.stdout + each.stderr for each in done)
+    assert [path for path in tmp_path.rglob("*") if path.is_file() and token.encode() in path.read_bytes()] == []
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"base_url": "http://me:sk-123@localhost/v1"},
+        {"base_url": "http://localhost/v1?key=sk-123"},
+        {"base_url": "localhost/sk-123/v1"},
+        {"key_variable": "sk-123"},
+    ],
+)
+def test_a_key_in_a_parameter_is_refused_unrepeated_though_no_role_uses_a_server(given):
+    with pytest.raises(DscdError) as refusal:
+        make_job("smoke", None, None, None, given)
+    assert "sk-123" not in str(refusal.value)
 
 
 def test_bad_edits_are_counted_by_reason(run, server, tmp_path):

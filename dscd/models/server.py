@@ -194,7 +194,7 @@ class ServerChat(CachedChat):
         if stops:
             raise ChatStopped(stops[0])
 
-# %% ../../nbs/models/server.ipynb #42b0051d
+# %% ../../nbs/models/server.ipynb #8b9c7ff7
 def _complete(chat: ServerChat, completions: Any, key: str, request: Request, sampling: Sampling) -> tuple[Reply, bool]:
     "One request's reply, and whether it stops the job."
     import openai
@@ -212,7 +212,8 @@ def _complete(chat: ServerChat, completions: Any, key: str, request: Request, sa
             seed=request.seed(sampling),
         )
     except openai.APIError as error:
-        tokens = [part for part in urlsplit(chat.base_url).path.split("/") if len(part) >= 8]
+        path = urlsplit(chat.base_url).path.removesuffix("/v1")  # a server may repeat it, or a token in it
+        tokens = [path, *(part for part in path.split("/") if len(part) >= 8)]
         cause, fatal = _failure(error, chat.key_variable, [key, *tokens])
         return Reply("", error=f"{chat.origin}: {cause}"), fatal
     reply = read_whole(request.prompt, read_reply(response.content))

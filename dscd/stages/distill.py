@@ -6,7 +6,7 @@
 __all__ = ['READS', 'WRITES', 'LABELS', 'SIZES', 'traces_for', 'fill_up', 'training_record', 'contradoc_file', 'distill',
            'table_text', 'inputs', 'preflight']
 
-# %% ../../nbs/stages/04_distill.ipynb #e069744d
+# %% ../../nbs/stages/04_distill.ipynb #17c1e7a7
 from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import product
@@ -17,7 +17,16 @@ from typing import Any
 from ..core.files import write_json, write_jsonl
 from ..core.prompts import task_prompt
 from ..scoring.evidence import Matcher
-from .roles import Parameters, at_least, open_role, prompt_check, prompt_files, prompt_folder, role_checks
+from dscd.stages.roles import (
+    Parameters,
+    at_least,
+    open_role,
+    prompt_check,
+    prompt_files,
+    prompt_folder,
+    role_checks,
+    role_files,
+)
 from .run import Check, attempt
 from ..training.asking import Asker
 from ..training.funnel import Funnel
@@ -113,7 +122,7 @@ def distill(folder: Path, parameters: Parameters) -> dict[str, Any]:
     write_json(folder / WRITES[-1], counts)
     return counts
 
-# %% ../../nbs/stages/04_distill.ipynb #f8a74715
+# %% ../../nbs/stages/04_distill.ipynb #2077e299
 def table_text(counts: dict[str, Any]) -> str:
     "The sizes of the splits, and which fall short."
     lines = [f"{'':<10}{'positives':>10}{'negatives':>10}"]
@@ -128,7 +137,7 @@ def table_text(counts: dict[str, Any]) -> str:
 
 
 def inputs(parameters: Parameters) -> list[Path]:
-    return prompt_files(["trained"] if parameters["teacher"] == "composed" else ["trained", "teacher"], parameters)
+    return prompt_files(["trained"], parameters) + role_files("teacher", parameters, ["teacher"])
 
 
 def preflight(parameters: Parameters) -> list[Check]:

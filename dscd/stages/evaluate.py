@@ -6,7 +6,7 @@
 __all__ = ['READS', 'WRITES', 'BASELINES', 'DONE_FILE', 'evaluation_file', 'check_settings', 'methods_of', 'recipe',
            'evaluate_method', 'free_memory', 'evaluate_methods', 'inputs', 'preflight']
 
-# %% ../../nbs/stages/07_evaluate.ipynb #ccbe2bd4
+# %% ../../nbs/stages/07_evaluate.ipynb #f73e925e
 import gc
 import hashlib
 import json
@@ -20,7 +20,7 @@ from typing import Any
 import dscd
 from ..core.engine import Engine
 from ..core.errors import DscdError, require
-from ..core.files import file_hash, read_jsonl, write_json
+from ..core.files import file_hash, write_json
 from ..core.resources import resource
 from ..core.settings import unknown
 from ..engines.llm import LlmEngine
@@ -34,16 +34,17 @@ from ..scoring.evidence import Matcher
 from ..scoring.outcomes import Answered
 from .case_study import CASE_DOCUMENT, CASE_FILE, ask_case
 from .ledger import fingerprint, fingerprints
-from .roles import Parameters, at_least, model_name, prompt_check, prompt_files, prompt_folder
+from .roles import Parameters, at_least, model_folders, model_name, prompt_check, prompt_files, prompt_folder
 from .run import Check, attempt
 from .scores import EVALUATION, INDEX, TRAINERS, VERSION, read_saved, trained
 from .sources import locate
+from ..training.records import read_records
 
 READS = ("test.json", *TRAINERS)
 WRITES = (EVALUATION,)
 BASELINES = ("zero-shot", "cot", "nli")
 
-# %% ../../nbs/stages/07_evaluate.ipynb #f8199e70
+# %% ../../nbs/stages/07_evaluate.ipynb #b9e26171
 def evaluation_file(folder: Path, parameters: Parameters) -> Path:
     "The documents to evaluate on, if the run has not trained on them."
     if not (name := parameters["eval_data"]):
@@ -51,7 +52,7 @@ def evaluation_file(folder: Path, parameters: Parameters) -> Path:
     stages = read_saved(folder / "run.json")["stages"] if (folder / "run.json").exists() else {}
     screened = stages.get("sources", {}).get("parameters", {}).get("evaluation") == name
     if not screened and (folder / "sources.jsonl").exists():
-        texts = [record["text"] for record in read_jsonl(folder / "sources.jsonl") if record["split"] != "test"]
+        texts = [record["text"] for record in read_records(folder / "sources.jsonl") if record["split"] != "test"]
         if leaks := overlapping(texts, [each.text for each in read_contradoc(locate(name))]):
             raise DscdError(f"{len(leaks)} training texts overlap {name}: train again with -p evaluation {name}")
     return locate(name)
@@ -171,13 +172,17 @@ def evaluate_methods(folder: Path, methods: Mapping[str, Callable[[], Engine]], 
         write_json(output / INDEX, {"version": VERSION, "methods": list(methods)[:number]})
         free_memory()
 
-# %% ../../nbs/stages/07_evaluate.ipynb #3a76815d
+# %% ../../nbs/stages/07_evaluate.ipynb #4720b502
 def _prompts(parameters: Parameters) -> list[str]:
     return [*(name for name in BASELINES[:2] if name in parameters["eval_baselines"]), "trained"]
 
 
 def inputs(parameters: Parameters) -> list[Path]:
-    files = [*prompt_files(_prompts(parameters), parameters), resource(CASE_DOCUMENT)]
+    files = [
+        *prompt_files(_prompts(parameters), parameters),
+        resource(CASE_DOCUMENT),
+        *model_folders(parameters["model"]),
+    ]
     files += [resource("nbs/weights")] if "nli" in parameters["eval_baselines"] else []
     return files + ([locate(parameters["eval_data"])] if parameters["eval_data"] else [])
 

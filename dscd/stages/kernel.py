@@ -46,8 +46,8 @@ def serve(lifeline: int, lock: int) -> None:
         os.killpg(0, signal.SIGKILL)
     os._exit(0)
 
-# %% ../../nbs/stages/kernel.ipynb #6782a385
-def _kernel_manager(lifeline: int, lock: int, private: Path, log: IO[bytes]) -> type:
+# %% ../../nbs/stages/kernel.ipynb #c3f58ca9
+def _kernel_manager(lifeline: int, lock: int, private: Path, log: IO[bytes], variables: dict[str, str]) -> type:
     from jupyter_client.kernelspec import KernelSpec
     from jupyter_client.manager import AsyncKernelManager
 
@@ -55,7 +55,7 @@ def _kernel_manager(lifeline: int, lock: int, private: Path, log: IO[bytes]) -> 
     command += ["-f", "{connection_file}", "--InteractiveShellApp.ignore_cwd=True"]
     command += ["--InteractiveShell.system_raise_on_error=True"]
     search = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
-    environment = os.environ | {"PATH": search, "IPYTHONDIR": str(private)}
+    environment = os.environ | variables | {"PATH": search, "IPYTHONDIR": str(private)}
     environment.setdefault("PYTHONWARNINGS", "ignore:IProgress not found")  # plain progress bars are what is wanted
     environment.pop("MPLBACKEND", None)  # plots go into the notebook
 
@@ -105,8 +105,10 @@ def _paths(notebook: Path, saved: Path, private: Path) -> list[str]:
     write_json(private / notebook.name, content)
     return [str(path).replace("{", "{{").replace("}", "}}") for path in (private / notebook.name, saved)]
 
-# %% ../../nbs/stages/kernel.ipynb #9f69d8c6
-def execute(notebook: Path, saved: Path, parameters: dict[str, Any], lock: int, progress: Any) -> None:
+# %% ../../nbs/stages/kernel.ipynb #c8387cc4
+def execute(
+    notebook: Path, saved: Path, parameters: dict[str, Any], variables: dict[str, str], lock: int, progress: Any
+) -> None:
     "Run a notebook in the current folder and save it with its outputs. What it prints goes to `progress` as it comes."
     import papermill
 
@@ -119,7 +121,7 @@ def execute(notebook: Path, saved: Path, parameters: dict[str, Any], lock: int, 
                 parameters=parameters,
                 kernel_name="python3",
                 language="python",
-                kernel_manager_class=_kernel_manager(lifeline, lock, Path(private), log),
+                kernel_manager_class=_kernel_manager(lifeline, lock, Path(private), log, variables),
                 on_cell_execute=lambda cell, **_: started.append(cell.source),
                 start_timeout=300,
                 progress_bar=False,

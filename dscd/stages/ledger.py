@@ -45,27 +45,18 @@ def fingerprint(path: Path) -> str | None:
 def fingerprints(folder: Path, names: Iterable[str]) -> dict[str, str | None]:
     return {name: fingerprint(folder / name) for name in names}
 
-# %% ../../nbs/stages/ledger.ipynb #f3743686
+# %% ../../nbs/stages/ledger.ipynb #fc0cbdab
 def recipe(stage: Stage, parameters: dict[str, Any], folder: Path) -> dict[str, Any]:
     "Everything that a stage's result depends on."
-    files = {}
-    for key, value in parameters.items():
-        paths = [
-            user_path(item)
-            for item in (value if isinstance(value, list) else [value])
-            if item and isinstance(item, str)
-        ]
-        if found := [mark for mark in map(fingerprint, paths) if mark]:
-            files[key] = _digest(found)
-    if hasattr(stage.module, "inputs"):
-        files["inputs"] = _digest([(path.name, fingerprint(path)) for path in stage.module.inputs(parameters)])
+    paths = stage.module.inputs(parameters) if hasattr(stage.module, "inputs") else []
+    files = {"inputs": _digest([(path.name, fingerprint(path)) for path in paths])}
     reads = fingerprints(folder, stage.module.READS)
     return {"notebook": file_hash(stage.notebook), "parameters": parameters, "files": files, "reads": reads}
 
-# %% ../../nbs/stages/ledger.ipynb #2afebbcd
+# %% ../../nbs/stages/ledger.ipynb #e8a06f69
 _REASONS = {
     "parameters": "the parameter {} changed",
-    "files": "the files of {} changed",
+    "files": "a file that it reads from outside the run changed",
     "reads": "{} changed",
     "writes": "its output {} is missing or changed",
 }

@@ -5,21 +5,23 @@
 # %% auto #0
 __all__ = ['Job', 'make_job', 'admit', 'reason', 'forecast', 'checks', 'run_job']
 
-# %% ../../nbs/stages/runner.ipynb #538d8d55
+# %% ../../nbs/stages/runner.ipynb #e967667e
 import time
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ..core.errors import DscdError
 from ..core.settings import profile
+from ..models.server import read_key
 from .catalog import Stage, find_stages, parameters_of, position
 from .kernel import execute
 from .ledger import Ledger, difference, fingerprints, locked, open_ledger, recipe
+from .roles import WHOLE_URL, masked
 from .run import OUTPUTS, Check, user_path
 
-# %% ../../nbs/stages/runner.ipynb #9340c482
+# %% ../../nbs/stages/runner.ipynb #c94848e2
 @dataclass(frozen=True)
 class Job:
     "What the user asked for."
@@ -31,23 +33,29 @@ class Job:
     parameters: dict[str, dict[str, Any]]  # by the name of the stage
     given: frozenset[str]  # the keys of -p
     forced: bool  # by --from
+    base_url: str = field(default="", repr=False)  # whole; the parameters have it masked
 
     def arguments(self, stage: Stage) -> dict[str, Any]:
         return {"run_dir": str(self.folder), **self.parameters[stage.name]}
 
-# %% ../../nbs/stages/runner.ipynb #a2be16c7
+# %% ../../nbs/stages/runner.ipynb #1f167f4b
 def make_job(name: str, run: str | None, first: str | None, last: str | None, given: Mapping[str, str]) -> Job:
     "The job of a profile, a run's name, --from, --to and -p."
     run, stages = name if run is None else run, find_stages()
-    parameters = parameters_of(stages, {**profile(name), **given})
+    settings = {**profile(name), **given}
+    if base_url := settings.get("base_url", ""):
+        settings["base_url"] = masked(base_url)
+    if "key_variable" in settings:
+        read_key(settings["key_variable"])
+    parameters = parameters_of(stages, settings)
     if not run.strip() or run.startswith(".") or Path(run).name != run:
         raise DscdError(f"--run takes the name of one folder within {OUTPUTS}/, not {run!r}")
     start = 0 if first is None else position(stages, first)
     stop = len(stages) if last is None else position(stages, last) + 1
     if start >= stop:
         raise DscdError(f"--from {first} comes after --to {last}")
-    folder = user_path(OUTPUTS) / run
-    return Job(name, folder, stages[:start], stages[start:stop], parameters, frozenset(given), first is not None)
+    folder, forced = user_path(OUTPUTS) / run, first is not None
+    return Job(name, folder, stages[:start], stages[start:stop], parameters, frozenset(given), forced, base_url)
 
 # %% ../../nbs/stages/runner.ipynb #9fbaf800
 def _check_earlier(job: Job, ledger: Ledger) -> None:
@@ -103,20 +111,22 @@ def forecast(job: Job, ledger: Ledger) -> Iterator[tuple[Stage, str | None]]:
             changing.update(stage.module.WRITES)
         yield stage, f"would run ({why})" if why else f"would run if {unsure[0]} changes" if unsure else None
 
-# %% ../../nbs/stages/runner.ipynb #bcfb7ad4
+# %% ../../nbs/stages/runner.ipynb #4365cb1c
 def checks(job: Job, stage: Stage) -> list[Check]:
     "What a stage's own `preflight` says."
+    arguments = job.arguments(stage) | ({"base_url": job.base_url} if job.base_url else {})
     try:
-        return stage.module.preflight(job.arguments(stage)) if hasattr(stage.module, "preflight") else []
+        return stage.module.preflight(arguments) if hasattr(stage.module, "preflight") else []
     except DscdError as error:
         return [Check(str(error), ok=False)]
 
-# %% ../../nbs/stages/runner.ipynb #12f842bd
+# %% ../../nbs/stages/runner.ipynb #403ea21c
 def _run_stage(job: Job, stage: Stage, ledger: Ledger, lock: int, progress: Any) -> None:
     entry = recipe(stage, job.parameters[stage.name], job.folder)
     ledger.enter(stage, entry)
     began = time.monotonic()
-    execute(stage.notebook, job.folder / stage.notebook.name, job.arguments(stage), lock, progress)
+    variables = {WHOLE_URL: job.base_url} if job.base_url and "base_url" in stage.defaults else {}
+    execute(stage.notebook, job.folder / stage.notebook.name, job.arguments(stage), variables, lock, progress)
     writes = fingerprints(job.folder, stage.module.WRITES)
     if missing := [name for name, mark in writes.items() if mark is None]:
         raise DscdError(f"stage {stage} did not write {', '.join(missing)}")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['READS', 'WRITES', 'PROMPTS', 'Score', 'with_ratios', 'judged', 'screen', 'verify', 'inputs', 'preflight']
 
-# %% ../../nbs/stages/03_verify.ipynb #c7cead3f
+# %% ../../nbs/stages/03_verify.ipynb #8e11e445
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,16 @@ from ..core.errors import DscdError, require
 from ..core.files import write_json, write_jsonl
 from ..core.resources import resource
 from ..models.perplexity import Perplexity
-from .roles import Parameters, at_least, model_check, model_name, open_role, prompt_files, role_checks
+from dscd.stages.roles import (
+    Parameters,
+    at_least,
+    model_check,
+    model_folders,
+    model_name,
+    open_role,
+    role_checks,
+    role_files,
+)
 from .run import Check, attempt
 from ..training.audit import audit
 from ..training.funnel import KEPT, Funnel
@@ -78,7 +87,7 @@ def screen(
         funnel.count(label(record), KEPT if id in passed else faults[id])
     return [passed[id] for id in documents if id in passed], ratios
 
-# %% ../../nbs/stages/03_verify.ipynb #826d7290
+# %% ../../nbs/stages/03_verify.ipynb #a303f481
 def verify(folder: Path, parameters: Parameters) -> dict[str, Any]:
     "Write this stage's files, and return the counts."
     _settings(parameters)
@@ -91,7 +100,7 @@ def verify(folder: Path, parameters: Parameters) -> dict[str, Any]:
 
     kept, ratios = screen(records, perplexity, parameters["theta"], verifier, funnel)
     for record in kept:
-        record["made_by"]["fluency"] = parameters["perplexity_model"] if record["contradictory"] else None
+        record["made_by"]["fluency"] = model.files.public_name if record["contradictory"] else None
     write_jsonl(folder / WRITES[0], kept)
     counts = {
         "version": VERSION,
@@ -117,7 +126,8 @@ def _settings(parameters: Parameters) -> None:
 
 
 def inputs(parameters: Parameters) -> list[Path]:
-    return [resource("nbs/weights")] if parameters["verifier"] == "nli" else prompt_files(PROMPTS, parameters)
+    weights = [resource("nbs/weights")] if parameters["verifier"] == "nli" else []
+    return weights + role_files("verifier", parameters, PROMPTS) + model_folders(parameters["perplexity_model"])
 
 
 def preflight(parameters: Parameters) -> list[Check]:
