@@ -59,7 +59,7 @@ def save(folder: Path, evaluation: Evaluation) -> None:
     except OSError as error:
         raise DscdError(f"cannot write in {folder}: {error.strerror}") from None
 
-# %% ../../nbs/scoring/evaluation.ipynb #f15fdc9d
+# %% ../../nbs/scoring/evaluation.ipynb #977efc27
 def load(folder: Path) -> Evaluation:
     "The evaluation that is saved in a folder."
     try:
@@ -72,6 +72,8 @@ def load(folder: Path) -> Evaluation:
         raise DscdError(f"{error.filename}: {error.strerror}") from None
     except (ValueError, LookupError, TypeError) as error:
         raise DscdError(f"{folder}: not the results of dscd evaluate ({first_line(error)})") from None
+    if any(line.get("version") != VERSION for line in saved.items):
+        raise DscdError(f"{folder / ITEMS_FILE}: not all its lines have version {VERSION}, which dscd reads")
     if len(saved.items) != expected:
         raise DscdError(f"{folder / ITEMS_FILE}: it has {len(saved.items)} lines, and the results are of {expected}")
     return saved

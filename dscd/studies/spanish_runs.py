@@ -44,7 +44,7 @@ def folds(pairs: Pairs, count: int, seed: int) -> list[tuple[list[HeadlinePair],
     fold = {body: place % count for place, body in enumerate(Random(seed).sample(bodies, len(bodies)))}
     return [([p for p in pairs if fold[p.body] != k], [p for p in pairs if fold[p.body] == k]) for k in range(count)]
 
-# %% ../../nbs/studies/spanish_runs.ipynb #a2931a74
+# %% ../../nbs/studies/spanish_runs.ipynb #6bc01bcf
 def _digest(*values: object) -> str:
     return hashlib.sha256(repr(values).encode()).hexdigest()[:16]
 
@@ -58,7 +58,7 @@ class Runs:
     seconds: dict[str, float] = field(default_factory=dict)  # of CPU time, when each was made
 
     def _states(self) -> tuple[Path, States]:
-        path = self.folder / f"states-{_digest(self.settings.encoder, self.settings.frozen)}.pt"
+        path = self.folder / f"states-v1-{_digest(self.settings.encoder, self.settings.frozen)}.pt"
         return path, torch.load(path, weights_only=True) if path.exists() else {}
 
     def _make(self, pairs: Pairs, labels: list[str], tests: Mapping[str, Pairs], keep: Path | None) -> dict[str, Any]:

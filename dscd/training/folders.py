@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['ADAPTER_FILES', 'LOG', 'SUMMARY', 'COMPLETE', 'origin', 'is_finished', 'checkpoints', 'prepare', 'publish']
 
-# %% ../../nbs/training/folders.ipynb #766d1a97
+# %% ../../nbs/training/folders.ipynb #9b834012
 import json
 import shutil
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from ..core.errors import DscdError
 from ..core.files import file_hash, write_json
 from ..models.adapters import CARD, AdapterCard, write_card
 from .jobs import VERSION, Job, write_job
@@ -19,7 +20,7 @@ from .jobs import VERSION, Job, write_job
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 LOG, SUMMARY, COMPLETE = "log.jsonl", "training.json", "complete"
 
-# %% ../../nbs/training/folders.ipynb #c7aa042d
+# %% ../../nbs/training/folders.ipynb #1277420d
 def origin(job: Job) -> dict[str, Any]:
     under = job.under and file_hash(job.under / ADAPTER_FILES[1])
     model = {"model": job.model, "revision": job.revision, "under_sha256": under}
@@ -33,7 +34,9 @@ def _saved(path: Path) -> dict[str, Any]:
 def is_finished(job: Job) -> bool:
     whole = all((job.folder / name).is_file() for name in (*ADAPTER_FILES, CARD, LOG))
     summary = _saved(job.folder / SUMMARY)
-    return whole and summary.get("version") == VERSION and summary["origin"] == origin(job)
+    if summary and summary.get("version") != VERSION:
+        raise DscdError(f"{job.folder / SUMMARY} is not of version {VERSION}: move the folder, or choose another --run")
+    return whole and summary.get("origin") == origin(job)
 
 # %% ../../nbs/training/folders.ipynb #6f9df703
 def checkpoints(job: Job) -> list[Path]:
