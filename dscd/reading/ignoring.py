@@ -16,7 +16,7 @@ from .sentences import GAP, Block
 # %% ../../nbs/reading/ignoring.ipynb #63f78e3e
 MARKER = re.compile(r"<!--\s*dscd\s*:\s*(\w+(?:-\w+)*)(?:(?!-->|<!--).){0,500}-->", re.I | re.S)
 
-# %% ../../nbs/reading/ignoring.ipynb #f58dc4d5
+# %% ../../nbs/reading/ignoring.ipynb #3203d458
 def _end(block: Block) -> int:
     return block.start + len(block.text.rstrip())
 
@@ -29,22 +29,31 @@ def target(text: str, blocks: Sequence[Block], start: int, end: int) -> int:
     before = blocks[after - 1]
     if start < _end(before):
         return after - 1
-    below = text[end : blocks[after].start] if after < len(blocks) else "\n\n"
-    up, down = (min(gap.count("\n"), 2) for gap in (text[_end(before) : start], below))
-    return after - 1 if up < down and not (up and before.kind == "heading") else after
+    up, rest = text.count("\n", _end(before), start), text[end : end + 200] + "\n\n"
+    trails = up == 0 and re.match(r" *\n", rest)
+    hangs = up == 1 and re.match(r" *\n *\n", rest) and before.kind != "heading"
+    return after - 1 if trails or hangs else after
 
-# %% ../../nbs/reading/ignoring.ipynb #31648886
-def passage(blocks: Sequence[Block], first: int, above: bool) -> range:
-    "The positions of the blocks that go with `blocks[first]`."
-    kind, last = blocks[first].kind, first + 1
-    opens = above and kind in ("item", "row") and (not first or blocks[first - 1].kind != kind)
-    while last < len(blocks) and (
-        blocks[last].kind != "heading" if kind == "heading" else opens and blocks[last].kind == kind
-    ):
+# %% ../../nbs/reading/ignoring.ipynb #d975c009
+def passage(text: str, blocks: Sequence[Block], position: int, above: bool) -> range:
+    "The positions of the blocks that go with `blocks[position]`."
+    kind, first, last = blocks[position].kind, position, position + 1
+    opens = above and (not first or blocks[first - 1].kind != kind)
+
+    def goes_on(k: int) -> bool:
+        if kind != "prose":
+            return blocks[k].kind != "heading" if kind == "heading" else opens and blocks[k].kind == kind
+        gap = MARKER.sub("", text[_end(blocks[k - 1]) : blocks[k].start + 1])
+        next_line = re.fullmatch(r" *\n[ >]*[^<]", gap) and re.search(r"\n *\n *\S", text)
+        return bool(next_line) and blocks[k - 1].kind == blocks[k].kind == kind
+
+    while last < len(blocks) and goes_on(last):
         last += 1
+    while first and kind == "prose" and not above and goes_on(first):
+        first -= 1
     return range(first, last)
 
-# %% ../../nbs/reading/ignoring.ipynb #52d9e68a
+# %% ../../nbs/reading/ignoring.ipynb #08a584d6
 def without_ignored(text: str, blocks: Sequence[Block], comments: Iterable[tuple[int, int]]) -> list[Block]:
     "The blocks of normalised text that no marker among these comments leaves out."
     blocks = [block for block in blocks if block.text.replace(GAP, "").strip()]
@@ -53,7 +62,7 @@ def without_ignored(text: str, blocks: Sequence[Block], comments: Iterable[tuple
         word, (start, end) = marker[1].lower(), marker.span()
         if word == "ignore":
             if (first := target(text, blocks, start, end)) < len(blocks):
-                dropped.update(passage(blocks, first, above=end <= blocks[first].start))
+                dropped.update(passage(text, blocks, first, above=end <= blocks[first].start))
         elif word in ("off", "on"):
             here = bisect_right(blocks, start, key=_end if word == "off" else lambda block: block.start + 1)
             if word == "off" and off is None:
