@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['YEAR', 'Quantity', 'number', 'quantities', 'comparable', 'clash', 'agree']
 
-# %% ../../nbs/pairs/quantities.ipynb #427a5b06
+# %% ../../nbs/pairs/quantities.ipynb #ff149ce9
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -73,7 +73,7 @@ def number(text: str, language: str) -> tuple[float, float]:
     value = sum(parts or [1])
     return value, min(place / 2, value / 20) if value >= 1000 or place < 1 else 0
 
-# %% ../../nbs/pairs/quantities.ipynb #10c62e51
+# %% ../../nbs/pairs/quantities.ipynb #e1d41e28
 @cache
 def _amount_pattern(language: str) -> re.Pattern[str]:
     numerals, scale, unit = NUMERALS[language], any_of(SCALES[language]), any_of(UNITS) + r"(?!\w)"
@@ -83,7 +83,7 @@ def _amount_pattern(language: str) -> re.Pattern[str]:
     group = rf"(?:{hundreds})?{under_100}"
     spelt = rf"(?:{group}|(?:half )?a(?= {scale}\b)|medio(?= {scale}\b)|mil\b)(?: {scale}\b(?: (?:and )?{group})?)*"
     digits = rf"(?>{_DIGITS})(?: ?{scale}\b)*"
-    article = rf"(?:half an?|medi[oa]|(?:(?<=within )|(?<=for )|(?<=after )|(?(hedge)|(?!)))an?)(?=[ -]{unit})"
+    article = rf"(?:half an?|medi[oa]|(?:(?<=within )|(?<=for )|(?<=after )|(?(hedge)|(?!)))an?|an(?= hour and \S+ min))(?=[ -]{unit})"
     return re.compile(
         rf"(?<![\w.,/])(?<![^\W\d]-)(?:(?<!go )(?<!goes )(?<!went )(?<!gone )(?P<hedge>{any_of(HEDGES)}) )?(?P<between>between |entre )?"
         rf"(?P<aged>aged? (?:of )?)?(?P<currency>(?:us)?[$€£¥] ?|(?:usd|eur|gbp) )?(?P<minus>(?<![\w%-])[-−](?=\d))?"
@@ -113,7 +113,10 @@ def _noun(text: str, end: int, language: str) -> str:
     after = re.match(r"(?:[ -](?:de |of )?)([^\W\d]+)", text[end : end + 40])
     return after[1].lower() if after and after[1].lower() not in FUNCTION_WORDS[language] else ""
 
-# %% ../../nbs/pairs/quantities.ipynb #53c40a09
+# %% ../../nbs/pairs/quantities.ipynb #410a2553
+_MONEY = ("dollars", "euros", "pounds", "pesos", "yen")
+
+
 def _amount(match: re.Match[str], language: str) -> Quantity | None:
     name = match["currency"] or match["unit"] or ("year" if match["aged"] else "")
     unit, size = UNITS.get(name.lower().strip(), ("count", 1))
@@ -131,6 +134,8 @@ def _amount(match: re.Match[str], language: str) -> Quantity | None:
         if not (counting or hedge) and (language == "es" or pronoun or not noun):
             return None
     value, slack = number(match["first"], language)
+    if unit in _MONEY and re.fullmatch(_DIGITS, match["first"]) and value % 1 == 0:
+        slack = 0
     value = (value + 0.5 * bool(match["half"] or match["medio"])) * (-1 if match["minus"] else 1)
     low, high = _reach(value, slack, hedge)
     if match["second"]:
@@ -144,9 +149,38 @@ def _amount(match: re.Match[str], language: str) -> Quantity | None:
         unit, size, (value, low, high) = "celsius", 5 / 9, ((each - 32) * 5 / 9 for each in (value, low, high))
     return Quantity(match[0], *match.span(), unit, value, low, high, hedge, size, noun)
 
+# %% ../../nbs/pairs/quantities.ipynb #32d3ede7
+def _continues(whole: Quantity, part: Quantity, text: str) -> bool:
+    gap, partitive = text[whole.end : part.start].lower(), text.startswith((" of ", " de "), part.end)
+    listed = whole.unit == "seconds" and (gap in (" and ", " y ") or (gap == ", " and not partitive))
+    return (
+        whole.unit == part.unit
+        and whole.unit in ("seconds", "metres", "grams")
+        and (gap == " " or listed)
+        and part.size < whole.size
+        and 0 <= part.value < min(whole.size, whole.value)
+        and "range" not in (whole.hedge, part.hedge)
+        and not re.match(rf"{any_of(HEDGES)} ", part.text, re.I)
+        and not re.match("between |entre ", whole.text, re.I)
+    )
 
+
+def _compounds(parts: Iterable[Quantity], text: str) -> list[Quantity]:
+    "The amounts, with the parts of each compound added up. Its hedge is about the sum."
+    found: list[Quantity] = []
+    for part in parts:
+        if found and _continues(found[-1], part, text):
+            whole = found.pop()
+            value, hedge = whole.value + part.value, whole.hedge or part.hedge
+            written = text[whole.start : part.end], whole.start, part.end
+            part = Quantity(*written, whole.unit, value, *_reach(value, 0, hedge), hedge, whole.size)
+        found.append(part)
+    return found
+
+# %% ../../nbs/pairs/quantities.ipynb #155ff87b
 def _amounts(text: str, language: str) -> Iterator[Quantity]:
-    yield from filter(None, (_amount(match, language) for match in _amount_pattern(language).finditer(text)))
+    matches = _amount_pattern(language).finditer(text)
+    yield from _compounds(filter(None, (_amount(match, language) for match in matches)), text)
     for match in re.finditer(rf"\b{any_of(MULTITUDES[language])}(?= (?:of|de)\b)", text, re.I):
         size = MULTITUDES[language][match[0].lower()]
         noun = _noun(text, match.end(), language)
@@ -154,7 +188,7 @@ def _amounts(text: str, language: str) -> Iterator[Quantity]:
 
 
 def _idioms(text: str, language: str) -> Iterator[Quantity]:
-    "Amounts without a numeral: twice, a single, a third of."
+    "Twice, a single, a third of."
     for match in re.finditer(
         r"\b(?:twice|(?<=only )once|(?<!at )once(?= (?:a|an|per|every|daily)\b)|a single)\b", text, re.I
     ):
