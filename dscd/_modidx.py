@@ -1003,6 +1003,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
             'dscd.reading.layout': { 'dscd.reading.layout._goes_on': ('reading/layout.html#_goes_on', 'dscd/reading/layout.py'),
                                      'dscd.reading.layout._is_full': ('reading/layout.html#_is_full', 'dscd/reading/layout.py'),
                                      'dscd.reading.layout._is_prose': ('reading/layout.html#_is_prose', 'dscd/reading/layout.py'),
+                                     'dscd.reading.layout._is_tail': ('reading/layout.html#_is_tail', 'dscd/reading/layout.py'),
                                      'dscd.reading.layout._lines': ('reading/layout.html#_lines', 'dscd/reading/layout.py'),
                                      'dscd.reading.layout._overlap': ('reading/layout.html#_overlap', 'dscd/reading/layout.py'),
                                      'dscd.reading.layout._paragraphs': ('reading/layout.html#_paragraphs', 'dscd/reading/layout.py'),

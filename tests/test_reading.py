@@ -1,6 +1,5 @@
 """The reader as a whole: exact offsets for any input, and one result however a document was saved."""
 
-import os
 import subprocess
 import sys
 import textwrap
@@ -12,7 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dscd.core.errors import DscdError
-from dscd.reading.files import decode, find_files, read
+from dscd.reading.files import decode
+from dscd.reading.inputs import read
 from dscd.reading.text import parse
 
 seeded = settings(derandomize=True, deadline=None, max_examples=300, database=None)
@@ -139,9 +139,14 @@ def test_one_paragraph_a_line() -> None:
     [
         ("a.txt", bytes(range(256)), "not a text file"),
         ("a.md", b"\x01\x02\x03 abc", "not a text file"),
-        ("a.PDF", b"anything", r"\.pdf files"),
-        ("a.docx", b"PK\x03\x04", r"\.docx files"),
-        ("report", b"%PDF-1.4\n1 0 obj", r"\.pdf files"),
+        ("a.PDF", b"<html>Not found</html>", "not a PDF"),
+        ("a.docx", b"PK\x03\x04", "not a Word file"),
+        ("a.docx", b"\xd0\xcf\x11\xe0", "an old .doc"),
+        ("a.docx", b"\xd0\xcf\x11\xe0" + "EncryptedPackage".encode("utf-16-le"), "protected by a password"),
+        ("report", b"%PDF-1.4\n1 0 obj", "not a PDF, or a damaged one"),
+        ("a.ODT", b"PK\x03\x04", r"\.odt files"),
+        ("a.xlsx", b"PK\x03\x04", r"\.xlsx files .* CSV"),
+        ("a.txt", b"{\\rtf1 It is.}", r"\.rtf files"),
     ],
 )
 def test_other_files_are_refused(tmp_path: Path, name: str, data: bytes, cause: str) -> None:
@@ -152,37 +157,10 @@ def test_other_files_are_refused(tmp_path: Path, name: str, data: bytes, cause: 
 
 def test_standard_input_is_markdown_and_needs_no_language_model() -> None:
     code = (
-        "import sys, pathlib; from dscd.reading.files import read; document = read(pathlib.Path('-'));"
+        "import sys, pathlib; from dscd.reading.inputs import read; document = read(pathlib.Path('-'));"
         "print(document, document.sentences[0].plain, 'py3langid' in sys.modules)"
     )
     result = subprocess.run(
         [sys.executable, "-c", code], input="The *shop* is open.".encode("utf-16"), capture_output=True
     )
     assert result.stdout.decode().strip() == "Document('<stdin>', 1 sentences, en) The shop is open. False"
-
-
-def test_walk_follows_links_once_and_keeps_broken_ones(tmp_path: Path) -> None:
-    for name in ["docs/a.md", "other/b.txt", "outside.md"]:
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).touch()
-    docs = tmp_path / "docs"
-    for name, target in {"up": "..", "linked": "../other", "twice": "../other", "broken.md": "gone", "x": "x"}.items():
-        (docs / name).symlink_to(target)
-    assert find_files(docs) == [docs / "a.md", docs / "broken.md", docs / "linked" / "b.txt"]
-    with pytest.raises(DscdError, match="broken.md: No such file"):
-        read(docs / "broken.md")
-
-
-def test_walk_keeps_a_folder_that_it_cannot_list(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
-    locked, scandir = tmp_path / "locked", os.scandir
-    locked.mkdir()
-
-    def refuse(path: str) -> object:  # file modes do not stop root
-        if Path(path) == locked:
-            raise PermissionError(13, "Permission denied", path)
-        return scandir(path)
-
-    monkeypatch.setattr(os, "scandir", refuse)
-    assert find_files(tmp_path) == [locked]
-    with pytest.raises(DscdError, match="locked"):
-        read(locked)

@@ -20,22 +20,13 @@ from ..core.document import Document
 from ..core.errors import DscdError, first_line
 from .records import csv_records, json_records
 
-# %% ../../nbs/reading/inputs.ipynb #41d228d3
+# %% ../../nbs/reading/inputs.ipynb #2e52fbad
 _FORMS = {
     **dict.fromkeys([".txt", ".text"], "text"),
     **dict.fromkeys([".md", ".markdown", ".mdown", ".mkd"], "markdown"),
     **dict.fromkeys([".html", ".htm", ".xhtml"], "html"),
     ".pdf": "pdf",
     ".docx": "word",
-}
-_READERS = {  # the module in `dscd.reading`, and its function from bytes and a name to a Document
-    "text": ("files", "read_text"),
-    "markdown": ("files", "read_markdown"),
-    "unnamed": ("files", "read_unnamed"),
-    "record": ("files", "read_record"),
-    "html": ("html", "read_html"),
-    "pdf": ("pdf", "read_pdf"),
-    "word": ("word", "read_word"),
 }
 _MEGABYTES = {
     "text": 10,
@@ -51,7 +42,16 @@ _MEGABYTES = {
 DOCUMENTS = set(_FORMS)
 CORPORA = {".jsonl", ".ndjson", ".csv", ".tsv"}
 UNREADABLE = {".doc", ".odt", ".rtf", ".epub", ".xls", ".xlsx", ".ods", ".ppt", ".pptx", ".odp", ".mht", ".mhtml"}
-LIBRARIES = ("charset-normalizer", "markdown-it-py", "mdit-py-plugins", "py3langid", "pypdfium2", "sentencex")
+LIBRARIES = (
+    "charset-normalizer",
+    "markdown-it-py",
+    "mdit-py-plugins",
+    "py3langid",
+    "pypdfium2",
+    "sentencex",
+    "lxml",
+    "turbohtml",
+)
 
 # %% ../../nbs/reading/inputs.ipynb #9bdeeacf
 _SIGNATURES = {
@@ -76,7 +76,17 @@ def _form(suffix: str | None, head: bytes, text_field: str | None) -> str:
         return "corpus"
     return "unnamed" if suffix is None else "text"
 
-# %% ../../nbs/reading/inputs.ipynb #d8205b90
+# %% ../../nbs/reading/inputs.ipynb #fd462f01
+def _parse(form: str, data: bytes, name: str) -> Document:
+    if form in ("html", "pdf", "word"):
+        return getattr(import_module(f"dscd.reading.{form}"), f"read_{form}")(data, name)
+    from dscd.reading.files import decode
+    from dscd.reading.text import parse, parse_unnamed
+
+    text = data.decode() if form == "record" else decode(data, name)
+    return parse(text, name, markdown=form == "markdown") if form in ("text", "markdown") else parse_unnamed(text, name)
+
+# %% ../../nbs/reading/inputs.ipynb #ae7e5a5a
 @dataclass(frozen=True)
 class Input:
     "One document that has not been parsed yet."
@@ -91,10 +101,8 @@ class Input:
         "Parse it. The message of a `DscdError` starts with the path."
         if self.error is not None:
             raise DscdError(f"{self.path}: {self.error}")
-        module, function = _READERS[self.form]
-        reader = getattr(import_module(f"dscd.reading.{module}"), function)
         try:
-            return reader(self.data, self.path)
+            return _parse(self.form, self.data, self.path)
         except DscdError as error:
             raise DscdError(f"{self.path}: {str(error).removeprefix(f'{self.path}: ')}") from None
         except Exception as error:

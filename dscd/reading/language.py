@@ -24,7 +24,25 @@ def _by_words(words: list[str]) -> str | None:
             return language
     return None
 
-# %% ../../nbs/reading/language.ipynb #915d98aa
+# %% ../../nbs/reading/language.ipynb #71a98b99
+def _scores(text: str) -> dict[str, float]:
+    import py3langid
+
+    return {code: score for code, score in py3langid.rank(text) if len(code) == 2}
+
+
+def _identify(text: str) -> str:
+    step = max(500, len(text) // 10)
+    sample = " ".join(text[start : start + 500] for start in range(0, len(text), step))
+    scores = _scores(sample)
+    if len(set(scores.values())) == 1:  # it knows none of these letter sequences
+        return "en"
+    return max(scores, key=lambda code: scores[code] + (8 + len(sample) / 20) * (code in _OWN_WORDS))
+
+# %% ../../nbs/reading/language.ipynb #6b586993
+_NAME = re.compile(r"\b(?:[A-ZÀ-Þ][^\W\d_]{3,}|(?<=[^.?!\n] )[A-ZÀ-Þ][^\W\d_]*)")
+
+
 def detect_language(text: str) -> str:
     "The ISO 639-1 code of the main language of a text. Where nothing tells, it is English."
     words = re.findall(r"[^\W\d_]+", text)
@@ -32,11 +50,8 @@ def detect_language(text: str) -> str:
         return "en"
     if language := _by_words([word.lower() for word in words]):
         return language
-    import py3langid
-
-    step = max(500, len(text) // 10)
-    sample = " ".join(text[start : start + 500] for start in range(0, len(text), step))
-    scores = {code: score for code, score in py3langid.rank(sample) if len(code) == 2}
-    if len(set(scores.values())) == 1:  # it knows none of these letter sequences
-        return "en"
-    return max(scores, key=lambda code: scores[code] + (8 + len(sample) / 20) * (code in _OWN_WORDS))
+    language, (rest, names) = _identify(text), _NAME.subn("", text)
+    if language != "en" and names >= len(words) / 3:
+        scores = _scores(rest[:5000])
+        return "en" if scores["en"] > scores[language] else language
+    return language
