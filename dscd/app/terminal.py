@@ -5,17 +5,16 @@
 # %% auto #0
 __all__ = ['Letters', 'BOLD', 'RED', 'BLUE', 'printable', 'cells', 'letters', 'wrap', 'render_finding', 'render_report']
 
-# %% ../../nbs/app/terminal.ipynb #a13d5d9d
+# %% ../../nbs/app/terminal.ipynb #b4c5aa7b
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from itertools import groupby, zip_longest
 
 from .places import Place, reason
 from ..core.document import Sentence
+from ..core.marks import in_plain
 from ..core.report import Finding, Report
-from ..pairs.marks import in_document
 
 # %% ../../nbs/app/terminal.ipynb #b3ce25a7
 def printable(text: str) -> str:
@@ -29,13 +28,12 @@ def cells(text: str) -> int:
     seen = (char for char in text if unicodedata.category(char) not in ("Mn", "Me", "Cf") or char == "\xad")
     return sum(1 + (unicodedata.east_asian_width(char) in "WF") for char in seen)
 
-# %% ../../nbs/app/terminal.ipynb #275480bd
+# %% ../../nbs/app/terminal.ipynb #7c8f7cb8
 Letters = list[tuple[str, bool]]
 
 
 def letters(sentence: Sentence, marks: Sequence[tuple[int, int]] = ()) -> Letters:
-    backwards = replace(sentence, text=sentence.plain, plain=sentence.text, start=0)
-    spans = in_document(backwards, [(start - sentence.start, end - sentence.start) for start, end in marks])
+    spans = in_plain(sentence, marks)
     return [
         (char, any(start <= match.start() < end for start, end in spans))
         for match in re.finditer(r"(\s+)|.", sentence.plain)

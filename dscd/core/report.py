@@ -5,10 +5,9 @@
 # %% auto #0
 __all__ = ['Finding', 'Trace', 'Report']
 
-# %% ../../nbs/core/report.ipynb #e41f4995
+# %% ../../nbs/core/report.ipynb #0c317d76
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from html import escape
 from itertools import zip_longest
 from typing import Any, Literal
 
@@ -68,7 +67,7 @@ class Trace:
         answer = parse_answer(f"<think>{self.reasoning}</think>{self.text}" if apart else self.text)
         return replace(answer, verdict=None, strict=False) if self.cut_off or self.error is not None else answer
 
-# %% ../../nbs/core/report.ipynb #a7d5a333
+# %% ../../nbs/core/report.ipynb #94bed73f
 @dataclass(frozen=True)
 class Report:
     "The result for one document, with the best finding first."
@@ -113,15 +112,6 @@ class Report:
         } | {key: value for key, value in optional.items() if value is not None}
 
     def _repr_html_(self) -> str:
-        items = ""
-        for finding in self.findings:
-            quotes = (f"<blockquote>line {s.line}: {escape(s.plain)}</blockquote>" for s in finding.evidence)
-            about = ", ".join(filter(None, (f"score {finding.score:.2f}", finding.type, finding.explanation)))
-            items += f"<li>{escape(about)}{''.join(quotes)}</li>"
-        summary = f"<b>{escape(self.path)}</b>: {escape(self.error or self.status)}"
-        why = (
-            f"<details><summary>reasoning</summary><pre>{escape(self.reasoning)}</pre></details>"
-            if self.reasoning
-            else ""
-        )
-        return f'<div class="tex2jax_ignore mathjax_ignore"><p>{summary}</p><ol>{items}</ol>{why}</div>'
+        from dscd.core.page import render_view  # which imports this module
+
+        return render_view(self)

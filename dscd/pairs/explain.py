@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['SURE', 'best_clue', 'reason', 'explain', 'clue_inside', 'explained', 'only_agreeing_quantities']
 
-# %% ../../nbs/pairs/explain.ipynb #54dcb35b
+# %% ../../nbs/pairs/explain.ipynb #e665bd36
 from dataclasses import replace
 
+from ..core.marks import in_document
 from ..core.report import Finding
 from .claims import BOUNDARY
 from dscd.pairs.explain_clues import (
@@ -23,7 +24,6 @@ from dscd.pairs.explain_clues import (
     substitution,
     unmatched,
 )
-from .marks import in_document
 from .quantities import Quantity, agree, comparable
 
 # %% ../../nbs/pairs/explain.ipynb #6d0983a6
