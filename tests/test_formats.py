@@ -115,6 +115,11 @@ def test_pdf_columns_are_read_in_order(columns, alignment):
     assert pages == sorted(pages) and pages[0] == 1 < pages[-1]
 
 
+def test_pdf_paragraph_that_opens_every_page_is_no_header():
+    page = [*textwrap.wrap(PROSE[0], 40), (72, 400, PROSE[2])]
+    assert plains("pdf", drawn(page, page, page)) == [PROSE[0], PROSE[2]] * 3
+
+
 def test_pdf_columns_that_are_drawn_across_the_page():
     lines = textwrap.wrap(" ".join(PROSE * 2), 36)
     half = (len(lines) + 1) // 2
@@ -335,15 +340,31 @@ def test_html_evidence_is_in_the_source():
         "<p>Please enable JavaScript to use this site.</p><script>start()</script>",
         "<frameset><frame src=a.html></frameset>",
         "<pre>The shop is open.</pre>",
+        "<title>Shop<p>The shop is open.",
+        "<p>The shop is open.<!-- to do <p>The shop is closed.",
     ],
 )
-def test_html_without_text_is_an_error(source):
-    with pytest.raises(DscdError, match="scripts or frames|only pictures or code"):
+def test_html_whose_text_cannot_be_had_is_an_error(source):
+    with pytest.raises(DscdError, match="scripts or frames|only pictures or code|never closed"):
         plains("html", source.encode())
 
 
 TAGS = ["p", "b", "li", "ul", "h1", "table", "tr", "td", "th", "td colspan=2", "td rowspan=2", "caption", "br", "sup"]
-SCRAPS = ["It is open.", "año 😀", " ", "\r\n", "\0", "&amp;", "&#10;", "&#x1;", "&", "<", "<!-- a -->", "<?a>", "</>"]
+SCRAPS = [
+    "It is open.",
+    "año 😀",
+    " ",
+    "\r\n",
+    "\x7f",
+    "&amp;",
+    "&#10;",
+    "&#x1;",
+    "&",
+    "<",
+    "<!-- a -->",
+    "<?a>",
+    "</>",
+]
 soup = st.lists(
     st.sampled_from([*SCRAPS, *(f"<{name}>" for name in TAGS), *(f"</{name}>" for name in TAGS)]), max_size=30
 )
@@ -352,7 +373,7 @@ soup = st.lists(
 @seeded
 @given(soup, soup)
 def test_html_of_any_shape_keeps_its_order_and_its_words(before, after):
-    source = "".join([*before, " The zebra is here. ", *after]).replace("\0", "\x7f")
+    source = "".join([*before, " The zebra is here. ", *after])
     assert "zebra" in " ".join(plains("html", source.encode()))
 
 

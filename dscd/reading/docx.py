@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['W', 'Element', 'Look', 'parts', 'is_on', 'Styles']
 
-# %% ../../nbs/reading/docx.ipynb #2cdbc6e2
+# %% ../../nbs/reading/docx.ipynb #99fc99c9
 import posixpath
 from collections.abc import Iterator
 from io import BytesIO
+from typing import TypeAlias
 from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile
 
 from lxml import etree
@@ -32,10 +33,10 @@ def _archive(data: bytes) -> ZipFile:
         raise DscdError(f"unpacks to more than the limit of {_ALL_MEGABYTES:,} MB")
     return archive
 
-# %% ../../nbs/reading/docx.ipynb #c165c06a
+# %% ../../nbs/reading/docx.ipynb #cefd0a70
 W = "{http://schemas.openxmlformats.org/wordprocessingml/2006/main}"
 _STRICT = b"http://purl.oclc.org/ooxml/wordprocessingml/main"
-Element = etree._Element
+Element: TypeAlias = etree._Element
 
 
 def _parse(archive: ZipFile, *names: str) -> Iterator[Element]:

@@ -147,7 +147,7 @@ def _enter(page: _Page, token: Token, hidden: bool) -> None:
     page.open.append(element)
     page.depth[tag] += 1
 
-# %% ../../nbs/reading/html.ipynb #22dc23e7
+# %% ../../nbs/reading/html.ipynb #a4f41e66
 def _tag(page: _Page, token: Token, start: int, end: int, closed: dict[str, int]) -> None:
     tag = str(token.tag)
     if tag in _BLOCKS:
@@ -180,6 +180,11 @@ def _walk(source: str) -> tuple[list[Block], list[tuple[int, int]]]:
         else:
             page.write(start, end, "")
             comments += [(start, end)] if source.startswith("<!--", start) else []
+    unclosed = [f"<{tag}>" for tag in ("title", "script", "style", "textarea", "template") if page.depth[tag]]
+    if comments and "-->" not in source[comments[-1][0] :]:
+        unclosed.append("comment")
+    if unclosed:
+        raise DscdError(f"a {unclosed[0]} is never closed, and hides the rest of the page")
     page.cut()
     while len(page.open) > 1:
         page.pop()

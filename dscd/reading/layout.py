@@ -50,14 +50,17 @@ def _is_prose(table: Table) -> bool:
     first = any(row[0] and len(row[0][0].text.split()) >= 4 for row in table)
     return first and len(long) > 0.7 * len(steps) and onward > 0.3 * len(steps)
 
-# %% ../../nbs/reading/layout.ipynb #decf6ecb
+# %% ../../nbs/reading/layout.ipynb #776dc0b9
 def _under(row: list[Lines], model: list[Lines]) -> list[Lines] | None:
     "The cells of a row in the columns of another, if they fit there."
     placed: list[Lines] = [[] for _ in model]
+    gaps = ((a[-1], b[0]) for a, b in chain(pairwise(row), pairwise(model)))
+    doubtful = any(len(a.text.split()) >= 7 and b.left - a.right < 2.5 * a.size for a, b in gaps)
     for cell in row:
         distances = [max(top[0].left - cell[0].right, cell[0].left - top[0].right) for top in model]
         column = distances.index(min(distances))
-        if placed[column] or sum(distance < 0 for distance in distances) > 1:
+        astray = doubtful and abs(cell[0].left - model[column][0].left) > 2
+        if placed[column] or astray or sum(distance < 0 for distance in distances) > 1:
             return None
         placed[column] = cell
     return placed

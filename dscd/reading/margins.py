@@ -24,7 +24,10 @@ def measures(pieces: Sequence[Piece]) -> tuple[float, float]:
     steps = sorted(step for a, b in wrapped if 0.8 < (step := (b.y - a.y) / size) < 3)
     return size, steps[len(steps) // 2] if steps else 1.2
 
-# %% ../../nbs/reading/margins.ipynb #33d05b61
+# %% ../../nbs/reading/margins.ipynb #0e03fdbd
+_MARGIN = 0.425  # of the height of a page, from its middle: body text seldom comes so far
+
+
 def _outer_lines(page: Sequence[Piece], size: float, leading: float) -> Iterator[tuple[list[Piece], float]]:
     "Up to three lines at each end of a page, each with the gap that follows it on the way in."
     for sign in (1, -1):
@@ -35,7 +38,8 @@ def _outer_lines(page: Sequence[Piece], size: float, leading: float) -> Iterator
             lines[-1].append(piece)
         gaps = [abs(a[0].y - b[0].y) for a, b in pairwise(lines[:4])] + [1000.0]
         for at, line in enumerate(lines[:3]):
-            out, gap = sign * (0.5 - line[0].depth), max(gaps[at:3])
+            out = sign * (0.5 - line[0].depth)
+            gap = max(gaps[at:3]) if out > _MARGIN or line[0].size < 0.95 * size else gaps[0] * (at == 0)
             if (out > 0.33 and gap > 1.35 * size * leading) or (out > 0.44 and line[0].size < 0.9 * size):
                 yield sorted(line, key=lambda piece: piece.left), gap
 
@@ -56,10 +60,11 @@ def _keys(line: Sequence[Piece], size: float) -> Iterator[tuple[str, int]]:
             if _PAGE_NUMBER.fullmatch(end.text) and (digits := re.search(r"\d+", end.text)) and len(line) <= 3:
                 yield "", int(digits[0]) - page
 
-# %% ../../nbs/reading/margins.ipynb #44dc4b13
+# %% ../../nbs/reading/margins.ipynb #e7cf2b25
 def _may_run(line: Sequence[Piece], gap: float, size: float) -> bool:
-    like_body = line[0].size >= size * 0.95 and line[-1].text.endswith((".", "?", "!"))
-    return not like_body or (gap > 2.5 * size and abs(line[0].depth - 0.5) > 0.425)
+    sentence = line[-1].text.endswith((".", "?", "!")) or (len(line) == 1 and len(line[0].text.split()) > 10)
+    like_body = line[0].size >= size * 0.95 and sentence
+    return not like_body or (gap > 2.5 * size and abs(line[0].depth - 0.5) > _MARGIN)
 
 
 def without_margins(pages: Sequence[Sequence[Piece]]) -> list[list[Piece]]:

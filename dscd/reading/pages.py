@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = ['Space', 'Piece', 'pieces', 'is_scan']
 
-# %% ../../nbs/reading/pages.ipynb #45bf7a8c
+# %% ../../nbs/reading/pages.ipynb #aadb6087
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from ctypes import c_double, create_string_buffer
 from dataclasses import dataclass
 from typing import Literal
@@ -20,7 +20,7 @@ import pypdfium2.raw as raw
 from .lines import MARKER
 from .sentences import superscript
 
-# %% ../../nbs/reading/pages.ipynb #4b60d121
+# %% ../../nbs/reading/pages.ipynb #2e0c7952
 @dataclass(slots=True)
 class Piece:
     "Text on one baseline. Lengths are in points."
@@ -41,6 +41,10 @@ def _along(x: float, y: float, turn: int) -> tuple[float, float]:
     return x * cos + y * sin, x * sin - y * cos
 
 
+def _corners(box: Sequence[float], turn: int) -> list[tuple[float, float]]:
+    return [_along(box[0], box[1], turn), _along(box[2], box[3], turn)]
+
+
 def _word(letters: pdfium.PdfTextPage, text: str, first: int, last: int) -> Piece:
     matrix, x, y, font = raw.FS_MATRIX(), c_double(), c_double(), create_string_buffer(128)
     raw.FPDFText_GetMatrix(letters.raw, first, matrix)
@@ -48,7 +52,7 @@ def _word(letters: pdfium.PdfTextPage, text: str, first: int, last: int) -> Piec
     raw.FPDFText_GetFontInfo(letters.raw, first, font, len(font), None)
     turn = round(math.degrees(math.atan2(matrix.b, matrix.a)) / 15) * 15 % 360
     box = letters.get_charbox(last, loose=True)
-    (left, baseline), corners = _along(x.value, y.value, turn), [_along(*box[:2], turn), _along(*box[2:], turn)]
+    (left, baseline), corners = _along(x.value, y.value, turn), _corners(box, turn)
     size = abs(raw.FPDFText_GetFontSize(letters.raw, first)) * math.hypot(matrix.c, matrix.d)
     size = round(size if size > 3 else max(abs(corners[0][1] - corners[1][1]), 3), 1)  # bitmap fonts give no size
     bold = bool(re.search(rb"(?i)bold|black|heavy|demi|bx\d|-medi$", font.value))
@@ -72,7 +76,7 @@ def _words(letters: pdfium.PdfTextPage) -> Iterator[tuple[Piece, Space]]:
             space = "guessed" if raw.FPDFText_IsGenerated(letters.raw, match.start()) else "drawn"
         yield _word(letters, word, match.start(2), match.end() - 1), space
 
-# %% ../../nbs/reading/pages.ipynb #bbb3be3a
+# %% ../../nbs/reading/pages.ipynb #d70cb523
 def _extend(piece: Piece, word: Piece, space: Space, draws_spaces: bool) -> bool:
     "Add a word to a piece, if it belongs there."
     size, gap = max(piece.size, word.size), word.left - piece.right
@@ -104,7 +108,7 @@ def pieces(page: pdfium.PdfPage, number: int) -> list[Piece]:
             found.append(word)
     box, turns = page.get_bbox(), Counter[int]()
     for piece in found:
-        top, foot = sorted([_along(*box[:2], piece.turn)[1], _along(*box[2:], piece.turn)[1]])
+        top, foot = sorted(y for _, y in _corners(box, piece.turn))
         piece.page, piece.depth = number, (piece.y - top) / (foot - top or 1)
         turns[piece.turn] += len(piece.text)
     found = [piece for piece in found if piece.turn % 90 == 0 or piece.size < 24]

@@ -51,12 +51,12 @@ def json_records(text: str, field: str) -> Iterator[Record]:
         raise DscdError("JSON, not JSON Lines; save it with one object on each line")
     return (_json_record(number, line, field) for number, line in enumerate(_lines(text), 1) if line.strip())
 
-# %% ../../nbs/reading/records.ipynb #e88897c2
+# %% ../../nbs/reading/records.ipynb #e4cb5e9c
 def _rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str] | csv.Error]]:
     "The first line and the cells of each row that is not blank."
     csv.field_size_limit(max(len(text), csv.field_size_limit()))
-    quoting = csv.QUOTE_NONE if delimiter == "\t" and not re.search(_QUOTED_CELL, text) else csv.QUOTE_MINIMAL
-    reader = csv.reader(_lines(text), delimiter=delimiter, quoting=quoting, strict=True, skipinitialspace=True)
+    quote = None if delimiter == "\t" and not re.search(_QUOTED_CELL, text) else '"'
+    reader = csv.reader(_lines(text), delimiter=delimiter, quotechar=quote, strict=True, skipinitialspace=True)
     while True:
         line = reader.line_num + 1
         try:
