@@ -48,7 +48,7 @@ def _sheet(sheet: Sheet, back: str = "") -> str:
         + "</div></section>"
     )
 
-# %% ../../nbs/core/page.ipynb #098232ef
+# %% ../../nbs/core/page.ipynb #5b2071b3
 def _worth_opening(sheet: Sheet) -> bool:
     return bool(sheet.entries or sheet.report.traces or sheet.report.reasoning)
 
@@ -66,15 +66,17 @@ def _index(sheets: Sequence[Sheet], skipped: Sequence[tuple[str, str]]) -> str:
     flagged = sum(bool(sheet.entries) for sheet in sheets)
     title = f"{count(findings, 'finding')} in {flagged:,} of " if findings else "No findings in "
     title += count(len(sheets) - sum(s.report.error is not None and not s.entries for s in sheets), "document")
-    title += f"; {failed:,} not checked" * bool(failed) + f"; {len(skipped):,} skipped" * bool(skipped)
+    left = f'<p class="result failed">{failed:,} not checked</p> ' * bool(failed)
+    left += f'<p class="result skipped">{len(skipped):,} skipped</p>' * bool(skipped)
     rows = [*map(_row, sheets)] + [
         f'<tr><th scope="row">{text(path)}</th><td><span class="result skipped">Skipped</span> '
         f'<span class="cause">{text(reason)}</span></td><td></td></tr>'
         for path, reason in skipped
     ]
     return (
-        f'<section class="index" id="index" tabindex="-1"><header>{heading(2, title)}<p class="note">{NO_PROOF}</p>'
-        "</header><table><thead><tr><th>Document</th><th>Result</th><th>Score</th></tr></thead>"
+        f'<section class="index" id="index" tabindex="-1"><header>{heading(2, title)}{left}'
+        f'<p class="note">{NO_PROOF}</p></header>'
+        "<table><thead><tr><th>Document</th><th>Result</th><th>Score</th></tr></thead>"
         f"<tbody>{''.join(rows)}</tbody></table></section>"
     )
 

@@ -31,17 +31,22 @@ def _card(sheet: Sheet, entry: Entry) -> str:
         f"{why}{''.join(_quote(sheet, entry, spot) for spot in entry.spots)}</li>"
     )
 
-# %% ../../nbs/core/page_findings.ipynb #14ae5711
+# %% ../../nbs/core/page_findings.ipynb #08b141b1
 def _arc(sheet: Sheet, entry: Entry) -> str:
-    spots = [spot for spot in entry.spots if spot.sheet is sheet and spot.in_text]
-    if not spots:
+    xs = {
+        spot.id: round(1000 * (sheet.places[spot.sentence.start] + 0.5) / len(sheet.sentences))
+        for spot in entry.spots
+        if spot.sheet is sheet and spot.in_text
+    }
+    if not xs:
         return ""
-    xs = sorted(round(1000 * (sheet.places[spot.sentence.start] + 0.5) / len(sheet.sentences)) for spot in spots)
-    arcs = "".join(f"M{a} 46A{max(b - a, 2) / 2} {10 + (b - a) // 30} 0 0 1 {b} 46" for a, b in pairwise(xs))
-    line, ticks = arcs or f"M{xs[0]} 46V26", "".join(f"M{x} 46V58" for x in xs)
+    ends = sorted(xs.values())
+    arcs = "".join(f"M{a} 46A{max(b - a, 2) / 2} {10 + (b - a) // 30} 0 0 1 {b} 46" for a, b in pairwise(ends))
+    line = arcs or f"M{ends[0]} 46V26"
+    ticks = "".join(f'<path class="tick" data-to="{target}" d="M{x} 46V58"/>' for target, x in xs.items())
     return (
-        f'<a href="#{spots[0].id}" data-finding="{entry.number}" tabindex="-1">'
-        f'<path class="reach" d="{line}{ticks}"/><path d="{line}"/><path class="ticks" d="{ticks}"/></a>'
+        f'<g data-finding="{entry.number}" data-to="{min(xs)}">'
+        f'<path class="reach" d="{line}"/><path d="{line}"/>{ticks}</g>'
     )
 
 

@@ -1,10 +1,10 @@
-// Keys, and showing which finding is the current one. Every link works without this.
+// Keys, and showing which finding is the current one. Links work without this; the map needs it.
 (() => {
   if (window.dscdListening) return; // a notebook runs this once for each report
   window.dscdListening = true;
 
   const isPage = (root) => root.matches(".dscd-page");
-  const targetOf = (link) => document.getElementById(link.getAttribute("href").slice(1));
+  const targetOf = (link) => document.getElementById(link.dataset.to ?? link.hash.slice(1));
   const spotsOf = (root, number) => [...root.querySelectorAll(`[data-finding="${number}"] .spot`)];
   const current = (root) => Number(root.querySelector(".current")?.dataset.finding ?? 0);
 
@@ -67,11 +67,12 @@
   addEventListener("click", (event) => {
     const root = event.target.closest?.(".dscd");
     if (!root || event.ctrlKey || event.metaKey || event.shiftKey) return;
-    let link = event.target.closest("a");
+    let link = event.target.closest("a, [data-to]");
     if (!link && getSelection().isCollapsed) link = event.target.closest(".card")?.querySelector("a");
     const spot = getSelection().isCollapsed && event.target.closest(".hit")?.querySelector(".spot");
     if (link) {
       event.preventDefault();
+      event.stopPropagation(); // a notebook would follow the link too
       go(root, targetOf(link));
     } else if (spot) {
       spot.focus({ preventScroll: true });
