@@ -2,7 +2,7 @@
   name: dscd
   description: Find the places where a document contradicts itself.
   language: python
-  entry: dscd check
+  entry: dscd check --force-exclude
   # File names follow the arguments. End your own `args` with `--` too, so that no name is read as an option.
   args: [--]
   files: '(?i)\.(md|markdown|mdown|mkd|te?xt|x?html|htm|pdf|docx)$'

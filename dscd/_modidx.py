@@ -1010,6 +1010,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
             'dscd.reading.folders': { 'dscd.reading.folders.Rules': ('reading/folders.html#rules', 'dscd/reading/folders.py'),
                                       'dscd.reading.folders.Walk': ('reading/folders.html#walk', 'dscd/reading/folders.py'),
                                       'dscd.reading.folders.account': ('reading/folders.html#account', 'dscd/reading/folders.py'),
+                                      'dscd.reading.folders.covers': ('reading/folders.html#covers', 'dscd/reading/folders.py'),
                                       'dscd.reading.folders.find_files': ('reading/folders.html#find_files', 'dscd/reading/folders.py'),
                                       'dscd.reading.folders.gitignore': ('reading/folders.html#gitignore', 'dscd/reading/folders.py'),
                                       'dscd.reading.folders.inherited': ('reading/folders.html#inherited', 'dscd/reading/folders.py'),

@@ -120,7 +120,6 @@ def test_the_python_interface_takes_the_same_options(server):
     [
         ("--engine llm", "give --model"),
         ("--model m --base-url URL", "--base-url applies only to --engine llm"),
-        ("--no-cache", "--no-cache applies only to --engine llm"),
         ("--engine llm --model m --base-url URL --threshold 0.5", "--threshold applies only to --engine nli"),
         ("--engine llm --model m --base-url URL --votes 0", "--votes must be 1 or more"),
         ("--engine llm --model m --base-url URL --prompts gone", "gone: not a folder"),

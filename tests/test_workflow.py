@@ -120,6 +120,7 @@ def test_settings_come_from_pyproject_and_cannot_name_a_server(check, dscd_comma
         0,
         ["a.md"],
     ) and "excluded in pyproject.toml: old.md" in done.stderr
+    assert [list(check("old.md", *more).documents) for more in ([], ["--force-exclude"])] == [["old.md"], []]
     assert check(".", "--isolated").returncode == 1
 
     server.bodies.clear()

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['add_arguments', 'expand', 'sources', 'unfinished', 'work', 'accept', 'settled', 'run']
 
-# %% ../../nbs/app/check.ipynb #956233c6
+# %% ../../nbs/app/check.ipynb #41b75dbb
 import argparse
 import os
 import sys
@@ -23,10 +23,10 @@ from .options import add_engine_options, engine_options, make_engine, verify_opt
 from .output import count, exit_code, prepare_output, render, show, summary, tell, write
 from ..core.errors import DscdError
 from ..core.report import Report
-from ..reading.folders import Rules, Walk, account, rules, walk
+from ..reading.folders import Rules, Walk, account, covers, rules, walk
 from ..reading.inputs import CORPORA, DOCUMENTS, Input, inputs
 
-# %% ../../nbs/app/check.ipynb #7d1c7831
+# %% ../../nbs/app/check.ipynb #58b7e2ea
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("paths", nargs="+", type=Path, metavar="PATH", help="a file, a folder, or - for standard input")
@@ -42,6 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=None,
         help="exit with 0 when there are findings; an error still gives 2",
     )
+    add("--force-exclude", action="store_true", help="apply the setting `exclude` to named files too")
     add("--isolated", action="store_true", help="ignore [tool.dscd] in pyproject.toml")
     add_engine_options(parser)
 
@@ -92,12 +93,12 @@ def work(args: argparse.Namespace, files: Sequence[Path], reports: list[Report])
             tell(f"Files are compared only with those of their own language ({', '.join(languages)}).")
         yield from reports
 
-# %% ../../nbs/app/check.ipynb #d9b3e6ef
+# %% ../../nbs/app/check.ipynb #2096a6eb
 def accept(args: argparse.Namespace, baseline: baselines.Baseline, reports: Sequence[Report]) -> baselines.Baseline:
     "Write the baseline if that is due, and return the one that applies to this run."
     if baseline.path.exists() and not args.update_baseline:
         return baseline
-    together = bool(args.together) and reports[-1].path != TOGETHER
+    together = bool(args.together) and all(report.path != TOGETHER for report in reports)
     baselines.save(new := baselines.updated(baseline, reports, together))
     tell(f"Wrote {baseline.path}: later runs accept {count(len(new.entries), 'finding')}.")
     return new if args.update_baseline else baseline
@@ -111,7 +112,9 @@ def settled(args: argparse.Namespace) -> tuple[argparse.Namespace, Walk]:
     if args.update_baseline and not args.baseline:
         raise DscdError("--update-baseline needs --baseline FILE")
     excluded = rules(project, settings.get("exclude", []), "excluded in pyproject.toml")
-    found = expand(args.paths, args.text_field is not None, [excluded])
+    left_out = [path for path in args.paths if args.force_exclude and covers(excluded, path)]
+    found = expand([path for path in args.paths if path not in left_out], args.text_field is not None, [excluded])
+    found.skipped += [(str(path), excluded.reason) for path in left_out]
     if args.output:
         prepare_output(args.output, [*found.files, *filter(None, [args.baseline])])
     return args, found

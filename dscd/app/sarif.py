@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RULE', 'literal', 'uri', 'location', 'fingerprint', 'result', 'render_sarif']
 
-# %% ../../nbs/app/sarif.ipynb #a2a969fe
+# %% ../../nbs/app/sarif.ipynb #fa0ff6eb
 import hashlib
 import json
 import os
@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from .. import __version__
+import dscd
 from .places import Place, from_here, placed, reason
 from .terminal import printable
 from ..core.report import Finding, Report
@@ -94,7 +94,7 @@ def _notification(report: Report) -> dict[str, Any]:
         ],
     }
 
-# %% ../../nbs/app/sarif.ipynb #a168fec5
+# %% ../../nbs/app/sarif.ipynb #a943013f
 def render_sarif(reports: Sequence[Report]) -> str:
     results, seen = [], Counter[tuple[str, str]]()
     for report, findings in placed(reports):
@@ -105,7 +105,7 @@ def render_sarif(reports: Sequence[Report]) -> str:
             results.append(result(finding, places) | {"partialFingerprints": prints})
     errors = [_notification(report) for report in reports if report.error is not None]
     run = {
-        "tool": {"driver": {"name": "dscd", "version": __version__, "rules": [RULE]}},
+        "tool": {"driver": {"name": "dscd", "version": dscd.__version__, "rules": [RULE]}},
         "invocations": [{"executionSuccessful": not errors, "toolExecutionNotifications": errors}],
         "columnKind": "unicodeCodePoints",
         "newlineSequences": ["\r\n", "\n", "\r"],

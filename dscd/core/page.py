@@ -80,7 +80,7 @@ def _index(sheets: Sequence[Sheet], skipped: Sequence[tuple[str, str]]) -> str:
         f"<tbody>{''.join(rows)}</tbody></table></section>"
     )
 
-# %% ../../nbs/core/page.ipynb #59a604c2
+# %% ../../nbs/core/page.ipynb #81853b45
 def _assets() -> tuple[str, str]:
     style, script = (resource(f"nbs/page/page.{kind}").read_text(encoding="utf-8") for kind in ("css", "js"))
     return style, script
@@ -104,7 +104,7 @@ def render_page(reports: Sequence[Report], skipped: Sequence[tuple[str, str]] = 
     page_style = style + "body { margin: 0 }"
     policy = f"default-src 'none'; style-src {_hash(page_style)}; script-src {_hash(script)}; img-src data:"
     return f"""<!doctype html>
-<html lang="en"><head><meta charset="utf-8">
+<html lang="en"><head><meta charset="utf-8"><meta name="generator" content="dscd">
 <meta http-equiv="Content-Security-Policy" content="{policy}; base-uri 'none'; form-action 'none'">
 <meta name="viewport" content="width=device-width, initial-scale=1"><meta name="color-scheme" content="light dark">
 <title>{title} · dscd</title><link rel="icon" href="data:,"><style>{page_style}</style></head>

@@ -5,16 +5,16 @@
 # %% auto #0
 __all__ = ['Finding', 'Trace', 'Report']
 
-# %% ../../nbs/core/report.ipynb #0c317d76
+# %% ../../nbs/core/report.ipynb #581706ac
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import zip_longest
+from itertools import chain, repeat
 from typing import Any, Literal
 
 from .answer import Answer, parse_answer
 from .document import Document, Sentence
 
-# %% ../../nbs/core/report.ipynb #2e2de463
+# %% ../../nbs/core/report.ipynb #d1d20486
 @dataclass(frozen=True)
 class Finding:
     "One contradiction."
@@ -23,9 +23,7 @@ class Finding:
     evidence: tuple[Sentence, ...]
     type: str | None = None
     explanation: str | None = None
-    marks: tuple[
-        tuple[tuple[int, int], ...], ...
-    ] = ()  # for each sentence, its clashing words as spans of the document
+    marks: tuple[tuple[tuple[int, int], ...], ...] = ()  # each sentence's clashing words, as spans of the document
 
     def to_json(self) -> dict[str, Any]:
         keys = ("text", "start", "end", "line", "column", "page", "paragraph")
@@ -33,7 +31,7 @@ class Finding:
             {key: getattr(sentence, key) for key in keys}
             | ({} if sentence.path is None else {"path": sentence.path})
             | {"marks": [{"start": start, "end": end} for start, end in spans]}
-            for sentence, spans in zip_longest(self.evidence, self.marks, fillvalue=())
+            for sentence, spans in zip(self.evidence, chain(self.marks, repeat(())), strict=False)
         ]
         return {"score": round(self.score, 4), "type": self.type, "explanation": self.explanation, "evidence": evidence}
 
