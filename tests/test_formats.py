@@ -18,7 +18,7 @@ from docx.opc.part import Part
 from docx.oxml import parse_xml
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, ImageDraw
 from reportlab.lib.styles import ParagraphStyle, getSampleStyleSheet
 from reportlab.lib.utils import ImageReader
 from reportlab.pdfgen.canvas import Canvas
@@ -136,11 +136,55 @@ def test_pdf_sentence_over_a_page_break():
     ]
 
 
-@pytest.mark.parametrize("line", ["Delivery takes {} days.", "The shop is open.", "Deposit in euros: {}0"])
+@pytest.mark.parametrize(
+    "line", ["Delivery takes {} days.", "The shop is open.", "Deposit in euros: {}0", "It lasts {} years", "Months: {}"]
+)
 def test_pdf_body_text_is_no_header(line):
     texts = [line.format(number) for number in (1, 2, 3)]
     pages = [[(72, 770, text), (72, 400, f"This is the {name} part.")] for text, name in zip(texts, "ABC", strict=True)]
     assert plains("pdf", drawn(*pages))[::2] == texts
+
+
+@pytest.mark.parametrize(("line", "kept"), [("The fee is 30 euros.", 1), ("Acme, all rights reserved.", 0)])
+@pytest.mark.parametrize("y", [800, 30])
+def test_pdf_sentence_in_the_margin_of_every_page_is_read_once(line, kept, y):
+    found = plains("pdf", drawn([(72, y, line), (72, 400, "You have")], [(72, y, line), (72, 400, "two days.")]))
+    assert found.count(line) == kept and "You have two days." in found
+
+
+def test_pdf_bare_number_at_the_foot_may_be_a_value():
+    assert "4500" in plains("pdf", drawn([(72, 400, "Total due:"), (72, 100, "4500")]))
+
+
+def test_pdf_pages_of_an_extract_keep_their_high_numbers():
+    assert plains("pdf", drawn(["You have", (290, 30, "41")], ["two days.", (290, 30, "42")])) == ["You have two days."]
+
+
+def test_pdf_line_numbers_are_dropped():
+    lines = enumerate(textwrap.wrap(" ".join(PROSE * 3), 60), 1)
+    page = [item for at, line in lines for item in [(40, 770 - 24 * at, str(at)), (90, 770 - 24 * at, line)]]
+    assert plains("pdf", drawn(page)) == PROSE * 3
+
+
+def test_pdf_covers_and_charts_are_no_scans():
+    cover, chart = (Image.new("L", (1190, 1684), 255) for _ in range(2))
+    ImageDraw.Draw(cover).text((200, 800), "Annual Report 2024", font_size=80)
+    draw = ImageDraw.Draw(chart)
+    draw.text((300, 200), "Revenue by month, in thousands", font_size=40)
+    for bar in range(24):
+        draw.rectangle((120 + bar * 40, 1200 - 30 * bar, 140 + bar * 40, 1300), fill=80)
+    assert plains("pdf", drawn([cover], ["The shop is open."], [chart])) == ["The shop is open."]
+
+
+def test_pdf_scan_with_a_border_and_a_stamp_is_an_error():
+    with pypdfium2.PdfDocument(typeset(3)) as original:
+        scan = original[0].render(scale=2).to_pil()
+    canvas = Canvas(file := io.BytesIO())
+    canvas.drawImage(ImageReader(scan), 72, 72, 450, 640)
+    canvas.drawString(72, 750, "Exhibit A")
+    canvas.save()
+    with pytest.raises(DscdError, match="scan without text on page 1"):
+        plains("pdf", file.getvalue())
 
 
 def test_pdf_on_its_side_with_a_watermark():
@@ -247,6 +291,11 @@ WORD_CASES = {
         tag("tbl", row("Plan", "Price"), row("Basic", "$5"), row(tag("tcPr", "<w:vMerge/>") + "<w:p/>", "$50")),
         ["Plan: Basic; Price: $5", "Plan: Basic; Price: $50"],
     ),
+    "side by side": (tag("tbl", row("It is open.", "It is shut.")), ["It is open.", "It is shut."]),
+    "no header": (
+        tag("tbl", row("Delivery", "It is free"), row("Cost", "It is $5")),
+        ["Delivery: It is free", "Cost: It is $5"],
+    ),
     "nested": (
         tag("tbl", row("It is out. It is far.", tag("tbl", row("Term", "12 months")) + "<w:p/>")),
         ["It is out.", "It is far.", "Term: 12 months"],
@@ -290,8 +339,9 @@ def archive(xml, claimed=None):
         (f"<w:document {NAMES}><w:p><w:r><w:drawing/></w:r></w:p></w:document>", None, "only pictures"),
         (f"<w:document {NAMES}>{p('Read.')}<w:altChunk/></w:document>", None, "embedded file"),
         ("<workbook/>", None, "not a Word file"),
+        ("<p/>" * (5 * 10**6 + 1), None, "limit of 5,000,000 tags"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_word_refusals(xml, claimed, cause):
     with pytest.raises(DscdError, match=f"^a: .*{cause}"):
@@ -320,8 +370,10 @@ def test_word_refusals(xml, claimed, cause):
         ),
         ("<table><tr><td>Menu<td><h1>Fees</h1><p>Pay. Then go.</table>", ["Menu", "Fees", "Pay.", "Then go."]),
         ("<font>" * 2000 + "<p>One<p>Two", ["One", "Two"]),
+        ("<p>We are open.</p><script>count()</script>", ["We are open."]),
+        ('<div class="headerlinks"><h1>Fees<a class="headerlink">#</a></h1></div>', ["Fees"]),
     ],
-    ids=range(12),
+    ids=range(14),
 )
 def test_html(source, expected):
     assert plains("html", source.encode()) == expected
@@ -338,6 +390,7 @@ def test_html_evidence_is_in_the_source():
     [
         "<noscript>Turn it on to see this page.</noscript><div id=root></div><script src=a.js></script>",
         "<p>Please enable JavaScript to use this site.</p><script>start()</script>",
+        "<p>Loading.</p><script>start()</script>",
         "<frameset><frame src=a.html></frameset>",
         "<pre>The shop is open.</pre>",
         "<title>Shop<p>The shop is open.",

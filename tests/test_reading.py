@@ -84,6 +84,16 @@ def test_saving_changes_nothing(tmp_path: Path, encoding: str) -> None:
     assert [sentence.plain for sentence in document.sentences] == ["Café", *PROSE]
 
 
+def test_markdown_may_open_with_a_tag(tmp_path: Path) -> None:
+    (path := tmp_path / "a.md").write_text("<html>\n\n# Fees\n\nIt is *free*.")
+    assert [sentence.plain for sentence in read(path).sentences] == ["Fees", "It is free."]
+
+
+def test_an_english_preface_does_not_set_the_language() -> None:
+    german = "Der Laden öffnet um neun Uhr und ist sonntags geschlossen. Die Frist beträgt dreißig Tage. "
+    assert parse("The shop is open and it is the best. This is the rule.\n\n" + german * 4).language == "de"
+
+
 def test_decomposed_accents_change_nothing() -> None:
     assert plains(unicodedata.normalize("NFD", PARAGRAPH)) == PROSE
 

@@ -16,8 +16,8 @@ from lxml import etree
 
 from ..core.errors import DscdError
 
-# %% ../../nbs/reading/docx.ipynb #5b4b8a47
-_XML_MEGABYTES, _ALL_MEGABYTES = 100, 1000
+# %% ../../nbs/reading/docx.ipynb #edc9367c
+_XML_MEGABYTES, _ALL_MEGABYTES, _MOST_TAGS = 100, 1000, 5 * 10**6
 
 
 def _archive(data: bytes) -> ZipFile:
@@ -33,7 +33,7 @@ def _archive(data: bytes) -> ZipFile:
         raise DscdError(f"unpacks to more than the limit of {_ALL_MEGABYTES:,} MB")
     return archive
 
-# %% ../../nbs/reading/docx.ipynb #cefd0a70
+# %% ../../nbs/reading/docx.ipynb #ad63dfb0
 W = "{http://schemas.openxmlformats.org/wordprocessingml/2006/main}"
 _STRICT = b"http://purl.oclc.org/ooxml/wordprocessingml/main"
 Element: TypeAlias = etree._Element
@@ -48,6 +48,8 @@ def _parse(archive: ZipFile, *names: str) -> Iterator[Element]:
             raise DscdError("not a Word file: it is packed in a way that Word does not use")
         with archive.open(entry) as file:
             xml = file.read(entry.file_size).replace(_STRICT, W[1:-1].encode())
+        if xml.count(b"<") > _MOST_TAGS:
+            raise DscdError(f"its XML has more than the limit of {_MOST_TAGS:,} tags; split it")
         root = etree.fromstring(xml, etree.XMLParser(resolve_entities=False, remove_comments=True, remove_pis=True))
         if root.getroottree().docinfo.doctype:
             raise DscdError("not a Word file: its XML declares a document type")

@@ -33,7 +33,7 @@ def _tokens(source: str) -> Iterator[tuple[Token, int, int]]:
     if last is not None:
         yield last, last.col, len(line)
 
-# %% ../../nbs/reading/html.ipynb #5aab52dd
+# %% ../../nbs/reading/html.ipynb #a65ef989
 _UNSEEN = {"title", "script", "style", "template", "noscript", "iframe", "noembed", "noframes", "textarea", "xml"}
 _UNREAD = {"pre", "nav", "svg", "select", "rt", "annotation", "s", "del", "strike"}
 _HIDING = re.compile(r"(?i)display: *none|visibility: *hidden|line-through|mso-hide: *all|mso-list: *ignore")
@@ -46,7 +46,7 @@ def _is_hidden(token: Token) -> bool:
         token.tag in _UNSEEN
         or token.attr("hidden") not in (None, "until-found")
         or token.attr("role") in ("navigation", "doc-noteref")
-        or "headerlink" in (token.attr("class") or "")
+        or (token.tag == "a" and "headerlink" in (token.attr("class") or ""))
         or bool(_HIDING.search(token.attr("style") or ""))
     )
 
@@ -197,14 +197,15 @@ def _in_order(blocks: list[Block]) -> list[Block]:
     clipped = (replace(block, text=block.text[: end - block.start]) for block, end in zip(blocks, ends, strict=False))
     return [*(replace(b, text=b.text.rstrip()) for b in clipped), *blocks[-1:]]
 
-# %% ../../nbs/reading/html.ipynb #84fb7c8a
+# %% ../../nbs/reading/html.ipynb #2d0d235a
 def read_html(data: bytes, name: str) -> Document:
     "The Document of a web page. Its text is the source, so lines and offsets are those of the file."
     text = decode(data, name)
     blocks, comments = _walk(normalise(text))
     document = assemble(text, blocks, name, comments=comments)
     words = " ".join(block.plain or block.text for block in blocks[:30]).replace(GAP, "").split()
-    few = len(words) < (30 if "javascript" in " ".join(words).lower() else 5)
+    said = " ".join(words).lower()
+    few = len(words) < 30 if "javascript" in said else len(words) < 5 and not re.search(r"^(?!loading).*\w[.!?]$", said)
     if few and re.search(r"(?i)<(?:script|i?frame)\b", text):
         raise DscdError("the page gets its text from scripts or frames, which are not run; print it to PDF")
     if not words and re.search(r"(?i)<(?:pre|img|embed|object)\b", text):

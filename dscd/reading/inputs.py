@@ -53,7 +53,7 @@ LIBRARIES = (
     "turbohtml",
 )
 
-# %% ../../nbs/reading/inputs.ipynb #9bdeeacf
+# %% ../../nbs/reading/inputs.ipynb #6f78d054
 _SIGNATURES = {
     rb"%PDF-\d": ".pdf",
     rb"\{\\rtf": ".rtf",
@@ -63,7 +63,7 @@ _SIGNATURES = {
 
 def _form(suffix: str | None, head: bytes, text_field: str | None) -> str:
     "The form of a file that starts with `head`. Standard input has no suffix."
-    if suffix not in (".pdf", ".docx"):
+    if _FORMS.get(suffix or "") not in ("pdf", "word", "markdown"):
         suffix = next((known for start, known in _SIGNATURES.items() if re.match(start, head)), suffix)
     if suffix in UNREADABLE:
         target = "CSV" if suffix in (".xls", ".xlsx", ".ods") else "PDF, .docx or plain text"

@@ -39,7 +39,7 @@ def _identify(text: str) -> str:
         return "en"
     return max(scores, key=lambda code: scores[code] + (8 + len(sample) / 20) * (code in _OWN_WORDS))
 
-# %% ../../nbs/reading/language.ipynb #6b586993
+# %% ../../nbs/reading/language.ipynb #dc1d4561
 _NAME = re.compile(r"\b(?:[A-ZÀ-Þ][^\W\d_]{3,}|(?<=[^.?!\n] )[A-ZÀ-Þ][^\W\d_]*)")
 
 
@@ -48,7 +48,9 @@ def detect_language(text: str) -> str:
     words = re.findall(r"[^\W\d_]+", text)
     if len(words) < 3 and "".join(words).isascii():
         return "en"
-    if language := _by_words([word.lower() for word in words]):
+    lower, half = [word.lower() for word in words], len(words) // 2
+    language = _by_words(lower)
+    if language and (half < 20 or _by_words(lower[:half]) == _by_words(lower[half:])):  # not just an English preface
         return language
     language, (rest, names) = _identify(text), _NAME.subn("", text)
     if language != "en" and names >= len(words) / 3:

@@ -43,10 +43,18 @@ def _outer_lines(page: Sequence[Piece], size: float, leading: float) -> Iterator
             if (out > 0.33 and gap > 1.35 * size * leading) or (out > 0.44 and line[0].size < 0.9 * size):
                 yield sorted(line, key=lambda piece: piece.left), gap
 
-# %% ../../nbs/reading/margins.ipynb #eff19421
+# %% ../../nbs/reading/margins.ipynb #a83d4889
 _PAGE_NUMBER = re.compile(
     r"(?i)(?:page|p[aá]g(?:ina|\.)|p\.)?[-–—\[( |]*(?:\d{1,4}|[ivx]{1,6})(?: ?(?:of|de|/) ?\d+)?[-–—\]) ]*"
 )
+
+
+_LABEL = re.compile(r"(?i)\bp(?:age|[aá]gina|[aá]g\.|\.) ?$|[|•·–—-] $")
+
+
+def _may_count(before: str, after: str) -> bool:
+    "Whether a number between these texts stands as a page's number does, and not as a value in a statement."
+    return bool(_LABEL.search(before)) or not before or not (after or before.endswith(": "))
 
 
 def _keys(line: Sequence[Piece], size: float) -> Iterator[tuple[str, int]]:
@@ -55,31 +63,61 @@ def _keys(line: Sequence[Piece], size: float) -> Iterator[tuple[str, int]]:
     yield text, 0
     if line[0].size <= size * 1.05 and (not text.endswith(".") or re.search(r"(?i)\bp(?:age|[aá]gina) \d", text)):
         for number in re.finditer(r"\b\d{1,6}\b", text[:300]):
-            yield f"{text[: number.start()]}#{text[number.end() :]}", int(number[0]) - page
+            before, after = text[: number.start()], text[number.end() :]
+            if len(line) > 1 or line[0].size < size * 0.95 or _may_count(before, after):
+                yield f"{before}#{after}", int(number[0]) - page
         for end in (line[0], line[-1]):
             if _PAGE_NUMBER.fullmatch(end.text) and (digits := re.search(r"\d+", end.text)) and len(line) <= 3:
                 yield "", int(digits[0]) - page
 
-# %% ../../nbs/reading/margins.ipynb #e7cf2b25
+# %% ../../nbs/reading/margins.ipynb #9702df6f
 def _may_run(line: Sequence[Piece], gap: float, size: float) -> bool:
     sentence = line[-1].text.endswith((".", "?", "!")) or (len(line) == 1 and len(line[0].text.split()) > 10)
     like_body = line[0].size >= size * 0.95 and sentence
     return not like_body or (gap > 2.5 * size and abs(line[0].depth - 0.5) > _MARGIN)
 
+# %% ../../nbs/reading/margins.ipynb #49404934
+_NOTICE = re.compile(r"(?i)©|copyright|reserv[ea]d|confiden[tc]ial|privileged|internal use|not distribute|\bdraft\b")
 
+
+def _spare(lines: list[list[Piece]], size: float) -> list[list[Piece]]:
+    "The copies of a running line that can go."
+    first = lines[0][0]
+    same = all([piece.text for piece in line] == [first.text] for line in lines)
+    if same and first.size >= size * 0.95 and first.text.endswith((".", "?", "!")) and not _NOTICE.search(first.text):
+        return lines[1:] if first.depth < 0.5 else lines[:-1]
+    return lines
+
+# %% ../../nbs/reading/margins.ipynb #deb6ee09
+def _is_page_number(text: str, pages: int) -> bool:
+    return bool(_PAGE_NUMBER.fullmatch(text)) and not (text.isdecimal() and int(text) > pages)
+
+# %% ../../nbs/reading/margins.ipynb #2211e42f
+def _without_line_numbers(page: Sequence[Piece]) -> Sequence[Piece]:
+    edge = min((piece.left for piece in page if not piece.text.isdecimal() and piece.turn == page[0].turn), default=0)
+    numbers = [piece.text for piece in page if piece.text.isdecimal() and piece.right < edge]
+    if len(numbers) < 10 or numbers != [str(count + 1) for count in range(len(numbers))]:
+        return page
+    return [piece for piece in page if not (piece.text.isdecimal() and piece.right < edge)]
+
+# %% ../../nbs/reading/margins.ipynb #1947a147
 def without_margins(pages: Sequence[Sequence[Piece]]) -> list[list[Piece]]:
-    "The same pages without their running lines and page numbers."
+    "The same pages without their running lines, page numbers and line numbers."
+    pages = [_without_line_numbers(page) for page in pages]
     size, leading = measures(list(chain(*pages)))
     dropped: set[int] = set()
+    moved: dict[int, int] = {}  # a kept header goes first on its page and a footer last, whenever it was drawn
     alike: dict[tuple[str, int, int], list[list[Piece]]] = defaultdict(list)
     for page in pages:
         for line, gap in _outer_lines(page, size, leading):
-            if len(line) == 1 and line[0].size <= size * 1.25 and _PAGE_NUMBER.fullmatch(line[0].text):
+            if len(line) == 1 and line[0].size <= size * 1.25 and _is_page_number(line[0].text, len(pages)):
                 dropped.add(id(line[0]))
             elif _may_run(line, gap, size):
                 for key in set(_keys(line, size)):
                     alike[*key, round(line[0].depth * 200)].append(line)
     for (text, _, _), lines in alike.items():
         if len({line[0].page for line in lines}) >= (2 if text and len(pages) <= 5 else 3):
-            dropped.update(map(id, chain(*lines)))
-    return [[piece for piece in page if id(piece) not in dropped] for page in pages]
+            dropped.update(map(id, chain(*_spare(lines, size))))
+            moved |= {id(piece): -1 if piece.depth < 0.5 else 1 for piece in chain(*lines)}
+    kept = ([piece for piece in page if id(piece) not in dropped] for page in pages)
+    return [sorted(page, key=lambda piece: moved.get(id(piece), 0)) for page in kept]

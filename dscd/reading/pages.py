@@ -114,18 +114,24 @@ def pieces(page: pdfium.PdfPage, number: int) -> list[Piece]:
     found = [piece for piece in found if piece.turn % 90 == 0 or piece.size < 24]
     return sorted(found, key=lambda piece: -turns[piece.turn])
 
-# %% ../../nbs/reading/pages.ipynb #9f06dda7
-def _shows_writing(page: pdfium.PdfPage) -> bool:
+# %% ../../nbs/reading/pages.ipynb #793be731
+def _writing(page: pdfium.PdfPage) -> tuple[float, float]:
+    "About how many words a page shows on light paper, across or sideways, and their share of its ink."
     import numpy as np
 
     pixels = page.render(scale=1200 / max(page.get_size()), grayscale=True, draw_annots=False).to_numpy().squeeze()
     paper = float(np.median(pixels))
     if paper < 150 or np.mean(pixels > paper - 30) < 0.7:
-        return False
-    ink = pixels < paper - 60
-    return any(np.sum(np.diff(side, axis=1).sum(axis=1) >= 30) >= 4 for side in (ink, ink.T))
+        return 0, 0
+    ink, found = pixels < paper - 60, []
+    for side in (ink, ink.T):
+        dark, edges = side.sum(axis=1), np.diff(side, axis=1).sum(axis=1)
+        changed = (side != np.roll(side, -4, axis=0)).sum(axis=1)
+        rows = (edges >= 30) & (dark < 3 * edges) & (changed > 0.4 * dark)
+        found.append((edges[rows].sum() / 150, dark[rows].sum() / max(dark.sum(), 1)))  # a word has some 150 edges
+    return max(found)
 
-# %% ../../nbs/reading/pages.ipynb #5c03aa94
+# %% ../../nbs/reading/pages.ipynb #942d49a8
 def is_scan(page: pdfium.PdfPage, words: int) -> bool:
     "Whether a page shows writing that is not among its `words` words of text."
     if words >= 40:
@@ -136,11 +142,13 @@ def is_scan(page: pdfium.PdfPage, words: int) -> bool:
         return False
     sizes = (found.get_bounds() for found in objects if found.type == raw.FPDF_PAGEOBJ_IMAGE)
     covered = sum((right - left) * (top - foot) for left, foot, right, top in sizes)
-    if words and covered < 0.7 * math.prod(page.get_size()):
+    covered /= math.prod(page.get_size())
+    if words and covered < 0.5:
         return False
     for text in texts:
         raw.FPDFTextObj_SetTextRenderMode(text, _INVISIBLE)
-    return _shows_writing(page)
+    shown, share = _writing(page)
+    return bool(shown > 30 or (shown > 1 and share > 0.4 and not 0 < covered < 0.1))  # so small a picture is a logo
 
 
 _INVISIBLE = raw.FPDF_TEXTRENDERMODE_INVISIBLE

@@ -44,9 +44,12 @@ def _grid(rows: Sequence[Sequence[Cell]]) -> Iterator[dict[int, Cell]]:
                     hanging[column] = (cell, number + cell.height)
         yield dict(sorted(placed.items()))
 
-# %% ../../nbs/reading/tables.ipynb #f367b951
+# %% ../../nbs/reading/tables.ipynb #040e744e
+_VALUE = re.compile(r"^\W*(?!(?:19|20)\d\d$)\d|\w{4}[.:]$| (?:is|are|was|were|has|will|shall|must|es|son|está) ")
+
+
 def _is_label(cell: Cell) -> bool:
-    return len(cell.plain.split()) <= 6 and not re.search(r"^\W*(?!(?:19|20)\d\d$)\d|\w{4}[.:]$", cell.plain)
+    return len(cell.plain.split()) <= 6 and not _VALUE.search(cell.plain)
 
 
 def _is_header(row: Sequence[Cell], below: Sequence[Sequence[Cell]]) -> bool:
@@ -67,7 +70,7 @@ def _row(blocks: Sequence[Block], plain: str) -> Block:
     text = "".join(block.text.ljust(after.start - block.start) for block, after in pairwise(blocks)) + blocks[-1].text
     return Block(blocks[0].start + len(text) - len(text.lstrip()), text.strip(), "row", plain, blocks[0].paragraph)
 
-# %% ../../nbs/reading/tables.ipynb #173951d6
+# %% ../../nbs/reading/tables.ipynb #da515ef3
 def _is_data(row: Sequence[Cell], placed: dict[int, Cell]) -> bool:
     nested = any(block.kind in ("heading", "row") for cell in row for block in cell.blocks)
     clause = len(row) == 2 and re.fullmatch(r"[\d.]*|\(?\w\)|\W", row[0].plain) and row[1].plain.endswith((".", ";"))
@@ -78,13 +81,17 @@ def _is_data(row: Sequence[Cell], placed: dict[int, Cell]) -> bool:
     )
 
 
+def _is_sentence(cell: Cell) -> bool:
+    return len(cell.plain.split()) > 2 and cell.plain.rstrip("\"'”’)").endswith((".", "!"))
+
+
 def table_blocks(rows: Sequence[Sequence[Cell]]) -> Iterator[Block]:
     "The blocks of a table, in the order of its cells."
     names: dict[int, str] = {}
     started = False
     for number, (row, placed) in enumerate(zip(rows, _grid(rows), strict=True)):
         blocks = [block for cell in row for block in cell.blocks]
-        if not blocks or not _is_data(row, placed):
+        if not blocks or not _is_data(row, placed) or (not names and sum(map(_is_sentence, row)) > 1):
             yield from blocks
             continue
         marked = all(cell.header and len(cell.plain.split()) <= 8 for cell in row if cell.plain)
