@@ -70,6 +70,12 @@ def write(folder, **files):
         ("markdown", "```\n@\n```\n\nAy.\n\n    @\n\nDee.", "Ay. Dee."),
         ("markdown", "Ay `@`.\n\nDee.", f"Ay {IGNORE}. Dee."),
         ("markdown", "Ay.\n\n@", "Ay."),
+        ("markdown", "@\n```\nx\n```\n\n# Ay\n\n@\n\n![](a.png)\n\nDee.", "Ay Dee."),
+        ("markdown", "@\n| A |\n|-|\n| 1 |\n\n| B |\n|-|\n| 2 |", "B: 2"),
+        ("markdown", "@\n- Ay\n  - Bee\n\n- Sea\n\n---\n\n- Dee", "Dee"),
+        ("markdown", "- Ay\n\n@\n1. Bee\n2. Sea\n\n- Dee", "Ay Dee"),
+        ("markdown", "Ay \\@ is it.\n\nDee.", f"Ay {IGNORE} is it. Dee."),
+        ("markdown", '=== "One"\n\n    Ay.\n\n    <!-- dscd-ignore -->\n    Bee.', '"One" Ay.'),
         ("text", "Ay is one.\n@\nBee is two.\nDee is four.", "Ay is one. Dee is four."),
         ("html", "<p>Ay.</p>@<p>Bee.</p><p>Dee.</p>", "Ay. Dee."),
         ("html", "<p>Ay.</p>\n\n@\n<p>Bee.</p>\n<p>Dee.</p>", "Ay. Dee."),
@@ -246,3 +252,29 @@ def test_together_finds_conflicts_between_files_and_keeps_those_within(dscd_comm
         assert texts[quote["path"].removesuffix(".md")][quote["start"] : quote["end"]] == quote["text"]
     again = dscd_command("check", ".", "--together", "--format", "json")
     assert json.loads(again.stdout)["documents"][:2] == [faq, rules]
+
+
+@pytest.mark.slow
+def test_a_baseline_does_not_hide_a_new_sentence_or_file_that_repeats_an_old_clash(dscd_command, tmp_path):
+    write(tmp_path, a=CLASH, b=f"{FREE}\n", c=f"{PAID}\n")
+    command = ["check", ".", "--together", "--baseline", "b.json", "--format", "json"]
+    assert dscd_command(*command, "--update-baseline").returncode == 0
+    write(tmp_path, a=f"{CLASH}\nOn weekdays the pool opens at 8 am.\n", d=f"{PAID}\n")
+    a, b, *_ = json.loads(dscd_command(*command).stdout)["documents"]
+    assert a["findings"] and all("8 am" in finding["evidence"][1]["text"] for finding in a["findings"])
+    assert [finding["evidence"][1]["path"] for finding in b["findings"]] == ["d.md"]
+
+
+def test_output_replaces_an_old_report_but_neither_standard_input_nor_settings(dscd_command, server, tmp_path):
+    write(tmp_path, a=CLASH)
+    (tmp_path / "pyproject.toml").write_text("[tool.dscd]\n")
+    assert dscd_command("check", "a.md", "--output", "pyproject.toml", *server.options).returncode == 2
+    with (tmp_path / "a.md").open() as piped:
+        command = [DSCD, "check", "-", "--no-cache", "--output", "a.md", *server.options]
+        assert subprocess.run(command, cwd=tmp_path, stdin=piped).returncode == 2
+    assert (tmp_path / "a.md").read_text() == CLASH
+
+    assert [dscd_command("check", ".", "--output", "r.txt", *server.options).returncode for _ in "ab"] == [1, 1]
+    server.script = lambda body: Fault(401)
+    assert dscd_command("check", ".", "--output", "r.txt", "--no-cache", *server.options).returncode == 2
+    assert (tmp_path / "r.txt").read_text() == "a.md: error: interrupted before it was finished\n"

@@ -16,7 +16,7 @@ from ..core.errors import DscdError
 from ..core.files import write_atomic
 from ..core.report import Finding, Report
 
-# %% ../../nbs/app/baseline.ipynb #72426e34
+# %% ../../nbs/app/baseline.ipynb #f1ae184e
 VERSION = 1
 Entry = tuple[tuple[str, str], ...]  # a file and a sentence, for each piece of evidence
 
@@ -42,11 +42,18 @@ class Baseline:
         )
 
     def apply(self, report: Report, files: dict[str, str]) -> Report:
-        "The report without the accepted findings."
-        new = tuple(finding for finding in report.findings if self.entry(finding, report, files) not in self.entries)
-        return replace(report, findings=new, accepted=len(report.findings) - len(new))
+        "The report without the accepted findings. One that has gained a new pair is shown by that pair."
+        unknown = (
+            next(
+                (each for each in (finding, *finding.repeats) if self.entry(each, report, files) not in self.entries),
+                None,
+            )
+            for finding in report.findings
+        )
+        new = sorted(filter(None, unknown), key=lambda finding: -finding.score)
+        return replace(report, findings=tuple(new), accepted=len(report.findings) - len(new))
 
-# %% ../../nbs/app/baseline.ipynb #7d7fd94a
+# %% ../../nbs/app/baseline.ipynb #96e44e83
 def updated(baseline: Baseline, reports: Sequence[Report], together: bool = False) -> Baseline:
     files = {report.path: report.file for report in reports}
     failed = {baseline.name(report.file) for report in reports if report.error is not None}
@@ -57,7 +64,7 @@ def updated(baseline: Baseline, reports: Sequence[Report], together: bool = Fals
         gone = any(name != "<stdin>" and not (baseline.path.resolve().parent / name).exists() for name in names)
         return not gone and not (names <= checked and (together or len(names) == 1))
 
-    found = {baseline.entry(finding, report, files) for report in reports for finding in report.findings}
+    found = {baseline.entry(each, r, files) for r in reports for f in r.findings for each in (f, *f.repeats)}
     return replace(baseline, entries=frozenset(found.union(filter(stays, baseline.entries))))
 
 # %% ../../nbs/app/baseline.ipynb #5f9c6e36

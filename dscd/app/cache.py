@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['VERSION', 'fingerprint', 'pack', 'unpack', 'ResultCache', 'open_cache']
 
-# %% ../../nbs/app/cache.ipynb #26d2f4da
+# %% ../../nbs/app/cache.ipynb #213acc60
 import hashlib
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -52,7 +52,7 @@ def fingerprint(options: Mapping[str, Any]) -> str:
     parts = json.dumps([settings, _models(options), code, libraries], sort_keys=True, default=str)
     return hashlib.sha256(parts.encode()).hexdigest()
 
-# %% ../../nbs/app/cache.ipynb #2c620b1f
+# %% ../../nbs/app/cache.ipynb #088de1cb
 VERSION = 1
 
 
@@ -74,10 +74,15 @@ def pack(report: Report) -> dict[str, Any]:
     }
 
 
+def _finding(saved: dict[str, Any]) -> Finding:
+    evidence = tuple(Sentence(**each) for each in saved["evidence"])
+    return replace(Finding(**saved), evidence=evidence, repeats=tuple(map(_finding, saved["repeats"])))
+
+
 def unpack(saved: dict[str, Any]) -> Report:
     saved = _tuples(saved)
-    findings = (Finding(**f | {"evidence": tuple(Sentence(**s) for s in f["evidence"])}) for f in saved["findings"])
-    return Report(**saved | {"findings": tuple(findings), "traces": tuple(Trace(**each) for each in saved["traces"])})
+    traces = tuple(Trace(**each) for each in saved["traces"])
+    return Report(**saved | {"findings": tuple(map(_finding, saved["findings"])), "traces": traces})
 
 # %% ../../nbs/app/cache.ipynb #f2351b2d
 @dataclass(frozen=True)

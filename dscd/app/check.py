@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['add_arguments', 'expand', 'sources', 'unfinished', 'work', 'accept', 'settled', 'run']
 
-# %% ../../nbs/app/check.ipynb #41b75dbb
+# %% ../../nbs/app/check.ipynb #b384c05b
 import argparse
 import os
 import sys
@@ -20,33 +20,32 @@ from .batch import TOGETHER, check_inputs, check_together
 from .cache import open_cache
 from .config import FORMATS, find_settings, with_settings
 from .options import add_engine_options, engine_options, make_engine, verify_options
-from .output import count, exit_code, prepare_output, render, show, summary, tell, write
+from .output import count, error_line, exit_code, prepare, prepare_output, render, show, summary, tell, write
 from ..core.errors import DscdError
 from ..core.report import Report
 from ..reading.folders import Rules, Walk, account, covers, rules, walk
 from ..reading.inputs import CORPORA, DOCUMENTS, Input, inputs
 
-# %% ../../nbs/app/check.ipynb #58b7e2ea
+# %% ../../nbs/app/check.ipynb #713575c8
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("paths", nargs="+", type=Path, metavar="PATH", help="a file, a folder, or - for standard input")
     add("--format", choices=FORMATS, help="how to give the results (default: text)")
     add("--output", type=Path, metavar="FILE", help="write the results to this file")
-    add("--together", action="store_true", default=None, help="also report conflicts between the files")
+    add("--together", action=argparse.BooleanOptionalAction, help="also report conflicts between the files")
     add("--text-field", metavar="NAME", help="the key or column that holds the text of a JSON Lines or CSV corpus")
     add("--baseline", type=Path, metavar="FILE", help="leave out the findings in this file; it is made if missing")
     add("--update-baseline", action="store_true", help="accept today's findings into the baseline")
     add(
         "--exit-zero",
-        action="store_true",
-        default=None,
+        action=argparse.BooleanOptionalAction,
         help="exit with 0 when there are findings; an error still gives 2",
     )
     add("--force-exclude", action="store_true", help="apply the setting `exclude` to named files too")
     add("--isolated", action="store_true", help="ignore [tool.dscd] in pyproject.toml")
     add_engine_options(parser)
 
-# %% ../../nbs/app/check.ipynb #f53b9ead
+# %% ../../nbs/app/check.ipynb #68cec7e1
 def expand(paths: Sequence[Path], corpora: bool = False, excluded: Sequence[Rules] = ()) -> Walk:
     files, skipped = dict[str, Path](), dict[str, str]()
     for path in paths:
@@ -54,7 +53,8 @@ def expand(paths: Sequence[Path], corpora: bool = False, excluded: Sequence[Rule
         found = walk(path, DOCUMENTS | CORPORA if corpora else DOCUMENTS, excluded) if is_folder else Walk()
         skipped.update(found.skipped)
         for file in found.files or [path]:
-            files.setdefault(os.path.realpath(file), file)
+            if (real := os.path.realpath(file)) not in files or os.path.islink(files[real]):
+                files[real] = file
     return Walk([*files.values()], [each for each in skipped.items() if os.path.realpath(each[0]) not in files])
 
 
@@ -93,7 +93,7 @@ def work(args: argparse.Namespace, files: Sequence[Path], reports: list[Report])
             tell(f"Files are compared only with those of their own language ({', '.join(languages)}).")
         yield from reports
 
-# %% ../../nbs/app/check.ipynb #2096a6eb
+# %% ../../nbs/app/check.ipynb #a099b2f8
 def accept(args: argparse.Namespace, baseline: baselines.Baseline, reports: Sequence[Report]) -> baselines.Baseline:
     "Write the baseline if that is due, and return the one that applies to this run."
     if baseline.path.exists() and not args.update_baseline:
@@ -116,10 +116,12 @@ def settled(args: argparse.Namespace) -> tuple[argparse.Namespace, Walk]:
     found = expand([path for path in args.paths if path not in left_out], args.text_field is not None, [excluded])
     found.skipped += [(str(path), excluded.reason) for path in left_out]
     if args.output:
-        prepare_output(args.output, [*found.files, *filter(None, [args.baseline])])
+        prepare_output(args.output, [*found.files, project / "pyproject.toml", *filter(None, [args.baseline])])
+    if args.baseline and (args.update_baseline or not args.baseline.exists()):
+        prepare(args.baseline)
     return args, found
 
-# %% ../../nbs/app/check.ipynb #8da3ea7a
+# %% ../../nbs/app/check.ipynb #1f920911
 def run(args: argparse.Namespace) -> int:
     args, found = settled(args)
     baseline = baselines.load(args.baseline) if args.baseline else None
@@ -127,18 +129,22 @@ def run(args: argparse.Namespace) -> int:
         tell(line)
     to_terminal = args.format in (None, "text") and not args.output
     streaming = to_terminal and not (args.together or args.update_baseline)
-    reports, missing = list[Report](), list[Report]()
+    reports, missing, code = list[Report](), list[Report](), 2
     try:
         for report in work(args, found.files, reports):
             if report.error is not None:
-                tell(f"{report.path}: error: {report.error}")
+                tell(error_line(report))
             if streaming:
                 show(baseline.apply(report, {}) if baseline else report)
     except KeyboardInterrupt:
         missing = unfinished(found.files, reports, bool(args.together))
         tell(f"Interrupted after {count(len(reports), 'document')}.")
-        if not reports:
+        code = 130
+    except DscdError as error:  # such as a key that is refused halfway
+        if not (reports or args.output):
             raise
+        tell(f"dscd: error: {error}")
+        missing = unfinished(found.files, reports, bool(args.together))
     if baseline:
         baseline = baseline if missing else accept(args, baseline, reports)
         files = {report.path: report.file for report in reports}
@@ -150,4 +156,4 @@ def run(args: argparse.Namespace) -> int:
             show(report)
     if sys.stderr.isatty() and any(report.error is None for report in reports):
         tell(summary(reports + missing))
-    return 130 if missing else exit_code(reports, bool(args.exit_zero))
+    return code if missing else exit_code(reports, bool(args.exit_zero))

@@ -14,7 +14,7 @@ from typing import Any
 from .options import OPTIONS
 from ..core.errors import DscdError
 
-# %% ../../nbs/app/config.ipynb #5747890b
+# %% ../../nbs/app/config.ipynb #37322002
 FORMATS = ("text", "json", "html", "sarif", "github", "csv")
 _CHOICES = {"format": FORMATS, "engine": tuple(OPTIONS)}
 _KINDS: dict[str, tuple[tuple[type, ...], list[str]]] = {
@@ -29,7 +29,7 @@ _KINDS: dict[str, tuple[tuple[type, ...], list[str]]] = {
 def setting(key: str, value: Any, folder: Path) -> Any:
     "A checked value. Paths count from the folder of the file."
     name = key.replace("-", "_")
-    if name in ("base_url", "output"):
+    if name in ("base_url", "output", "update_baseline", "force_exclude", "isolated"):
         raise DscdError(f"{key} can only be given on the command line")
     kind = next((kind for kind, (_, names) in _KINDS.items() if name in names), None)
     if kind is None:
@@ -39,9 +39,11 @@ def setting(key: str, value: Any, folder: Path) -> Any:
         raise DscdError(f"{key} must be {kind}, not {value!r}")
     if name in _CHOICES and value not in _CHOICES[name]:
         raise DscdError(f"{key} must be one of {', '.join(_CHOICES[name])}, not {value!r}")
+    if name == "baseline" and not (folder / value).resolve().is_relative_to(folder.resolve()):
+        raise DscdError(f"{key} must lie inside the project, since it may be written")
     if name == "model" and (folder / value).is_dir():
         return str(folder / value)
-    return folder / Path(value).expanduser() if name in ("baseline", "adapter", "prompts") else value
+    return folder / value if name in ("baseline", "adapter", "prompts") else value
 
 # %% ../../nbs/app/config.ipynb #becf9be8
 def find_settings(start: Path) -> tuple[Path, dict[str, Any]]:

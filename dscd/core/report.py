@@ -14,7 +14,7 @@ from typing import Any, Literal
 from .answer import Answer, parse_answer
 from .document import Document, Sentence
 
-# %% ../../nbs/core/report.ipynb #d1d20486
+# %% ../../nbs/core/report.ipynb #c07f1ce0
 @dataclass(frozen=True)
 class Finding:
     "One contradiction."
@@ -24,6 +24,7 @@ class Finding:
     type: str | None = None
     explanation: str | None = None
     marks: tuple[tuple[tuple[int, int], ...], ...] = ()  # each sentence's clashing words, as spans of the document
+    repeats: tuple["Finding", ...] = field(default=(), repr=False)  # the same clash with other sentences, best first
 
     def to_json(self) -> dict[str, Any]:
         keys = ("text", "start", "end", "line", "column", "page", "paragraph")

@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['same_contradiction', 'distinct', 'NliEngine']
 
-# %% ../../nbs/engines/nli.ipynb #02f2cb45
+# %% ../../nbs/engines/nli.ipynb #d4546990
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +22,10 @@ from ..pairs.claims import Claim, Pair
 from ..pairs.explain import explained
 from ..pairs.scorer import EMBEDDERS, JUDGES, THRESHOLD, Scored, Scorer, Weights
 
-# %% ../../nbs/engines/nli.ipynb #57a3e16a
+# %% ../../nbs/engines/nli.ipynb #d4d9c402
 def same_contradiction(one: Pair, other: Pair, meaning: Mapping[Claim, np.ndarray]) -> bool:
+    if (one.first.sentence.path, one.second.sentence.path) != (other.first.sentence.path, other.second.sentence.path):
+        return False
     sides = [(one.first, one.second), (one.second, one.first)]
     return one.evidence == other.evidence or any(
         shared.index == also.index and meaning[rest] @ meaning[others] > 0.6
@@ -32,15 +34,18 @@ def same_contradiction(one: Pair, other: Pair, meaning: Mapping[Claim, np.ndarra
     )
 
 
-def distinct(scored: Iterable[Scored], meaning: Mapping[Claim, np.ndarray]) -> list[Scored]:
-    "The best pair of each contradiction, from pairs that come best first."
-    kept: list[Scored] = []
+def distinct(scored: Iterable[Scored], meaning: Mapping[Claim, np.ndarray]) -> list[list[Scored]]:
+    "The pairs of each contradiction, from pairs that come best first."
+    groups: list[list[Scored]] = []
     for candidate in scored:
-        if not any(same_contradiction(candidate.pair, better.pair, meaning) for better in kept):
-            kept.append(candidate)
-    return kept
+        group = next((group for group in groups if same_contradiction(candidate.pair, group[0].pair, meaning)), None)
+        if group is None:
+            groups.append([candidate])
+        else:
+            group.append(candidate)
+    return groups
 
-# %% ../../nbs/engines/nli.ipynb #03263910
+# %% ../../nbs/engines/nli.ipynb #d6ae7d01
 class NliEngine:
     "Finds contradictions between sentences, and between the clauses of one."
 
@@ -69,9 +74,11 @@ class NliEngine:
         scorer = self.scorer(document.language)
         pool = scorer.pool(document)
         scored: Sequence[Scored] = scorer.score(pool, len(document.sentences))
-        kept = distinct((each for each in scored if each.score >= self.threshold), pool.meaning)
-        findings = tuple(explained(Finding(each.score, each.pair.evidence), document.language) for each in kept)
-        return Report(document.path, findings, scored[0].score if scored else 0.0)
+        findings = []
+        for group in distinct((each for each in scored if each.score >= self.threshold), pool.meaning):
+            best, *rest = (explained(Finding(each.score, each.pair.evidence), document.language) for each in group)
+            findings.append(replace(best, repeats=tuple(rest)))
+        return Report(document.path, tuple(findings), scored[0].score if scored else 0.0)
 
     def check(self, documents: Iterable[Document]) -> Iterator[Report]:
         for document in documents:

@@ -40,14 +40,19 @@ def between(documents: Iterable[Document], engine: Engine) -> list[Report]:
         reports.append(Report(body.path, findings, error=report.error))
     return reports
 
-# %% ../../nbs/engines/together.ipynb #9bb888a0
+# %% ../../nbs/engines/together.ipynb #2be32497
+def _named(finding: Finding, path: str) -> Finding:
+    evidence = tuple(replace(sentence, path=path) for sentence in finding.evidence)
+    return replace(finding, evidence=evidence, repeats=tuple(_named(each, path) for each in finding.repeats))
+
+
 def merged(reports: Sequence[Report], across: Iterable[Finding]) -> list[Report]:
     by_file: dict[str | None, list[Finding]] = {}
     for finding in across:
         by_file.setdefault(finding.evidence[0].path, []).append(finding)
     result = []
     for report in reports:
-        own = [replace(f, evidence=tuple(replace(s, path=report.path) for s in f.evidence)) for f in report.findings]
+        own = [_named(finding, report.path) for finding in report.findings]
         findings = sorted(own + by_file.get(report.path, []), key=lambda finding: -finding.score)
         result.append(
             replace(report, findings=tuple(findings), score=max([report.score, *(f.score for f in findings)]))

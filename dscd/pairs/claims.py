@@ -34,10 +34,10 @@ class Claim:
 def opening(text: str, count: int = 8) -> str:
     return " ".join(text.split()[:count])[: count * 12]
 
-# %% ../../nbs/pairs/claims.ipynb #6d148867
+# %% ../../nbs/pairs/claims.ipynb #792fc573
 def claims(document: Document, windows: Callable[[str], list[str]] = lambda text: [text]) -> list[Claim]:
     "The claims of a document, in reading order."
-    found: dict[tuple[str, str, str], Claim] = {}
+    found: dict[tuple[str, str, str, str | None], Claim] = {}
     for index, sentence in enumerate(document.sentences):
         before = (
             document.sentences[index - 1].plain if index and document.sentences[index - 1].path == sentence.path else ""
@@ -45,7 +45,7 @@ def claims(document: Document, windows: Callable[[str], list[str]] = lambda text
         leans = before.endswith("?") or LEANS_BACK[document.language].match(sentence.plain)
         lead = opening(before) if leans else ""
         for text in windows(sentence.plain):
-            found.setdefault((text, lead, sentence.heading), Claim(text, sentence, index, lead))
+            found.setdefault((text, lead, sentence.heading, sentence.path), Claim(text, sentence, index, lead))
     return list(found.values())
 
 # %% ../../nbs/pairs/claims.ipynb #b7f14b4c

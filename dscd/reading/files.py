@@ -13,15 +13,7 @@ from charset_normalizer import from_bytes
 
 from ..core.errors import DscdError
 
-# %% ../../nbs/reading/files.ipynb #78969181
-_UTF8 = re.compile(rb"\A\xef\xbb\xbf|[\xc2\xc3][\x80-\xbf]|\xe2[\x80-\xbf]{2}")
-_STRAYS = {0xDC00 + byte: bytes([byte]).decode("cp1252", "replace") for byte in range(128, 256)}
-
-
-def _mixed(data: bytes) -> str:
-    return data.decode("utf-8-sig", "surrogateescape").translate(_STRAYS)
-
-# %% ../../nbs/reading/files.ipynb #6441a601
+# %% ../../nbs/reading/files.ipynb #82dbf25f
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 
 
@@ -29,9 +21,8 @@ def decode(data: bytes, name: str | Path) -> str:
     "The text of a file, with its own line ends and without a byte-order mark."
     matches = from_bytes(data, cp_isolation=_ENCODINGS, threshold=100, preemptive_behaviour=False)
     match = min(matches, key=lambda match: _ENCODINGS.index(match.encoding), default=None)
-    mixed = (match is None or match.encoding == "cp1252") and _UTF8.search(data)
-    text = _mixed(data) if mixed else str(match)
-    if (match is None and not mixed) or "\0" in text or len(re.findall(r"[\x01-\x08\x0e-\x19]", text)) > len(text) / 50:
+    text = str(match)
+    if match is None or "\0" in text or len(re.findall(r"[\x01-\x08\x0e-\x19]", text)) > len(text) / 50:
         raise DscdError(
             f"{name}: not a text file (it holds NUL or other binary bytes); if it is text, save it as UTF-8"
         )

@@ -58,10 +58,13 @@ def ruled_out(path: Path, is_folder: bool, stack: Sequence[Rules]) -> str | None
                 return each.reason if ignores else None
     return None
 
-# %% ../../nbs/reading/folders.ipynb #f400a228
+# %% ../../nbs/reading/folders.ipynb #00990abf
 def covers(given: Rules, file: Path) -> bool:
     folder = file.parent.resolve()
-    line = [(folder / file.name, False), *((each, True) for each in (folder, *folder.parents) if each != given.folder)]
+    line = [
+        (folder / file.name, file.is_dir()),
+        *((each, True) for each in (folder, *folder.parents) if each != given.folder),
+    ]
     return any(ruled_out(path, is_folder, [given]) for path, is_folder in line)
 
 # %% ../../nbs/reading/folders.ipynb #572f2594
@@ -71,13 +74,17 @@ def inherited(folder: Path) -> list[Rules]:
     top = next((each for each in line if os.path.exists(each / ".git")), Path.cwd() if Path.cwd() in line else folder)
     return [each for parent in reversed(line[1 : line.index(top) + 1]) for each in gitignore(parent)]
 
-# %% ../../nbs/reading/folders.ipynb #bef24de5
+# %% ../../nbs/reading/folders.ipynb #b2ae3282
 OTHER = "not documents"
+_MARKUP = {".rst", ".mdx", ".adoc", ".tex", ".org"}
+_REPORT = re.compile(
+    rb'(?s:.*)<head><meta charset="utf-8"><meta name="generator" content="dscd"|.+: contradiction \(score \d|(?:\xef\xbb\xbf)?status,score,type,explanation,'
+)
 
 
 def is_report(path: Path) -> bool:
     with suppress(OSError), path.open("rb") as file:
-        return b'<meta name="generator" content="dscd' in file.read(1024)
+        return bool(_REPORT.match(file.read(1024)))
     return False
 
 
@@ -87,12 +94,14 @@ def unfit(path: Path, suffixes: Collection[str]) -> str | None:
     if suffix in suffixes and (os.path.isfile(path) or not os.path.exists(path)):  # a pipe would hang
         if path.name.startswith((".", "~$")):  # the second is Word's lock file
             return "hidden"
-        return "written by dscd" if suffix in (".html", ".htm") and is_report(path) else None
+        return "written by dscd" if is_report(path) else None
+    if suffix in _MARKUP:
+        return "read as plain text only if named"
     if suffix in CORPORA:
         return "read only with --text-field"
     return "in a format that dscd cannot read" if suffix in UNREADABLE else OTHER
 
-# %% ../../nbs/reading/folders.ipynb #bc856533
+# %% ../../nbs/reading/folders.ipynb #f1837e05
 @dataclass
 class Walk:
     "What a folder holds."
@@ -119,9 +128,11 @@ def walk(folder: Path, suffixes: Collection[str] = DOCUMENTS, excluded: Sequence
                 found.skipped += [(f"{path}{os.sep * is_folder}", why)] * (name not in (".git", ".gitignore"))
             elif not is_folder:
                 found.files.append(path)
-            elif (real := path.resolve()) not in seen:
+            elif (real := path.resolve()) not in seen and not (path.is_symlink() and real.is_relative_to(top)):
                 seen.add(real)
                 folders.append(name)
+            else:
+                found.skipped.append((f"{path}{os.sep}", "a link that leads back"))
     return Walk(sorted(found.files), sorted(found.skipped))
 
 # %% ../../nbs/reading/folders.ipynb #9706821c

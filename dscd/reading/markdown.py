@@ -130,7 +130,7 @@ def _in_place(content: str, source: str) -> str:
             end = start + len(line)
     return "".join(parts)
 
-# %% ../../nbs/reading/markdown.ipynb #b7786a25
+# %% ../../nbs/reading/markdown.ipynb #115b9cb4
 _FRONT_MATTER = re.compile(
     r"\s*(?:\+\+\+ *\n(?:.*\n)*?\+\+\+"
     r"|---+ *\n(?:#.*\n(?: *\n)*)*[\"']?\w[\w .-]{0,30}[\"']? *:(?:.*\n)+?(?:---+|\.\.\.)) *(?:\n|\Z)"
@@ -159,21 +159,27 @@ def _blocks(source: str, offset: int) -> Iterator[Block]:
             yield from _html(offset + start, text, *_mask(text, env), kind)
 
 
+def _tabs_as_notes(source: str) -> str:
+    "The body of an MkDocs tab is indented like that of a note, and is not code."
+    return re.sub(r'(?m)^( *)===(?= ")', r"\1!!!", source)
+
+
 def markdown_blocks(source: str) -> list[Block]:
     "The paragraphs, headings, list items and table rows of normalised Markdown."
     source = re.sub(r"(?m)^\[\^[\w-]+\]:", lambda match: GAP * len(match[0]), source)  # a footnote is not a link target
+    source = _tabs_as_notes(source)
     skipped = _FRONT_MATTER.match(source)
     offset = skipped.end() if skipped else 0
     blocks = [block for block in _blocks(source[offset:], offset) if block.text.replace(GAP, "").strip()]
     return list(unwrap(blocks, paragraphs=True))
 
-# %% ../../nbs/reading/markdown.ipynb #86ab3529
+# %% ../../nbs/reading/markdown.ipynb #910629e4
 def markdown_markers(source: str) -> list[tuple[int, int]]:
     "The spans of the markers in normalised Markdown."
     if not MARKER.search(source):
         return []
     lines = source.split("\n")
-    for token in _parser().parse(source):
+    for token in _parser().parse(_tabs_as_notes(source)):
         for line in range(*token.map) if token.map and token.type in ("fence", "code_block") else ():
             lines[line] = " " * len(lines[line])
     either = rf"(?<!`)(?P<ticks>`++)(?:(?!\n\s*\n).){{1,600}}?(?<!`)(?P=ticks)(?!`)|{MARKER.pattern}"
