@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['OPTIONS', 'flag', 'verify_options', 'make_engine', 'add_engine_options', 'engine_options', 'engine_from']
 
-# %% ../../nbs/app/options.ipynb #c803e4c1
+# %% ../../nbs/app/options.ipynb #dca6d72d
 import argparse
+import os
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,10 @@ from ..core.engine import Engine
 from ..core.errors import DscdError
 from ..core.prompts import STRATEGIES
 
-# %% ../../nbs/app/options.ipynb #aefc9321
+# %% ../../nbs/app/options.ipynb #a83f8dd7
 def _nli(threshold: float | None = None, model: str | None = None, cache: bool = True) -> Engine:
     "`cache` concerns only `dscd check`, which saves results."
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     from dscd.engines.nli import NliEngine
 
     return NliEngine(threshold, Path(model) if model else None)
