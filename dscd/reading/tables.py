@@ -44,7 +44,7 @@ def _grid(rows: Sequence[Sequence[Cell]]) -> Iterator[dict[int, Cell]]:
                     hanging[column] = (cell, number + cell.height)
         yield dict(sorted(placed.items()))
 
-# %% ../../nbs/reading/tables.ipynb #040e744e
+# %% ../../nbs/reading/tables.ipynb #22847530
 _VALUE = re.compile(r"^\W*(?!(?:19|20)\d\d$)\d|\w{4}[.:]$| (?:is|are|was|were|has|will|shall|must|es|son|está) ")
 
 
@@ -55,8 +55,8 @@ def _is_label(cell: Cell) -> bool:
 def _is_header(row: Sequence[Cell], below: Sequence[Sequence[Cell]]) -> bool:
     if not all(map(_is_label, row)):
         return False
-    numbers = (re.search(r"\d", cells[-1].plain) for cells in below if cells)
-    return len(row) > 2 or (not re.search(r"\d", row[-1].plain) and all(numbers))
+    shapes = {re.sub(r"\d[\d.,]*", "0", cells[-1].plain).rstrip("s") for cells in below if cells}
+    return len(row) > 2 or (not re.search(r"\d", row[-1].plain) and len(shapes) == 1 and "0" in min(shapes))
 
 # %% ../../nbs/reading/tables.ipynb #3f1256f8
 def _sentence(placed: dict[int, Cell], names: dict[int, str]) -> str:
