@@ -142,7 +142,7 @@ def test_the_base_install_checks_every_kind_of_file_without_a_network(url, venv,
 
 def test_the_pipeline_needs_its_extra_and_writes_to_the_current_folder(url, venv, tmp_path):
     dscd, [packages] = venv / "bin/dscd", venv.glob("lib/*/site-packages")
-    assert 'pip install "dscd[notebooks] @ URL"' in run(dscd, "pipeline", cwd=tmp_path, code=2).stderr
+    assert 'pip install "dscd[train] @ URL"' in run(dscd, "pipeline", cwd=tmp_path, code=2).stderr
 
     # The extra's packages are lent by this environment, behind the venv's own. Its link to the checkout is not.
     (lent := packages / "lent.pth").write_text(sysconfig.get_path("purelib"))

@@ -61,9 +61,9 @@ def dry_run(job: "Job") -> None:
     if failed:
         raise DscdError(f"{failed} of the checks failed")
 
-# %% ../../nbs/app/pipeline.ipynb #abdb0a53
+# %% ../../nbs/app/pipeline.ipynb #e73070cf
 def run(args: argparse.Namespace) -> int:
-    require("papermill", "notebooks")
+    require("papermill", "train")
     from dscd.stages.runner import make_job, run_job
 
     job = make_job(args.profile, args.run, args.first, args.last, dict(args.given))
