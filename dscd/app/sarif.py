@@ -5,14 +5,13 @@
 # %% auto #0
 __all__ = ['RULE', 'literal', 'uri', 'location', 'fingerprint', 'result', 'render_sarif']
 
-# %% ../../nbs/app/sarif.ipynb #fa0ff6eb
+# %% ../../nbs/app/sarif.ipynb #6593afc8
 import hashlib
 import json
 import os
 import re
 from collections import Counter
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
