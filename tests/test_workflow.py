@@ -11,6 +11,7 @@ import signal
 import subprocess
 import sys
 import threading
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -193,7 +194,10 @@ def test_ctrl_c_keeps_what_was_finished(check, server, tmp_path):
     server.script = stall
     command = [DSCD, "check", ".", "--format", "json", "--output", "out.json", "--baseline", "b.json", *server.options]
     environment = os.environ | {"DSCD_CACHE": str(tmp_path / ".cache")}
-    with subprocess.Popen(command, cwd=tmp_path, env=environment, stderr=subprocess.PIPE, text=True) as process:
+    heeding = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a test run in the background ignores Ctrl-C
+    with subprocess.Popen(
+        command, cwd=tmp_path, env=environment, stderr=subprocess.PIPE, text=True, preexec_fn=heeding
+    ) as process:
         assert reached.wait(60)
         process.send_signal(signal.SIGINT)
         assert "Interrupted after 32 documents" in process.stderr.readline()
