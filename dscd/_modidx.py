@@ -78,7 +78,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                   'dscd.app.options.make_engine': ('app/options.html#make_engine', 'dscd/app/options.py'),
                                   'dscd.app.options.verify_options': ('app/options.html#verify_options', 'dscd/app/options.py')},
             'dscd.app.output': { 'dscd.app.output._is_same': ('app/output.html#_is_same', 'dscd/app/output.py'),
-                                 'dscd.app.output.count': ('app/output.html#count', 'dscd/app/output.py'),
                                  'dscd.app.output.error_line': ('app/output.html#error_line', 'dscd/app/output.py'),
                                  'dscd.app.output.exit_code': ('app/output.html#exit_code', 'dscd/app/output.py'),
                                  'dscd.app.output.prepare': ('app/output.html#prepare', 'dscd/app/output.py'),

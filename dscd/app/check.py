@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['add_arguments', 'expand', 'sources', 'unfinished', 'work', 'accept', 'settled', 'run']
 
-# %% ../../nbs/app/check.ipynb #b384c05b
+# %% ../../nbs/app/check.ipynb #b275480b
 import argparse
 import os
 import sys
@@ -20,8 +20,9 @@ from .batch import TOGETHER, check_inputs, check_together
 from .cache import open_cache
 from .config import FORMATS, find_settings, with_settings
 from .options import add_engine_options, engine_options, make_engine, verify_options
-from .output import count, error_line, exit_code, prepare, prepare_output, render, show, summary, tell, write
+from .output import error_line, exit_code, prepare, prepare_output, render, show, summary, tell, write
 from ..core.errors import DscdError
+from ..core.page_text import count
 from ..core.report import Report
 from ..reading.folders import Rules, Walk, account, covers, rules, walk
 from ..reading.inputs import CORPORA, DOCUMENTS, Input, inputs
